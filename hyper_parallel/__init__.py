@@ -1,0 +1,55 @@
+"""Distributed tensors for MindSpore, PyTorch and NumPy: the one-device answer or a clear error.
+
+The names in `__all__` are the public API. Everything in the subpackages is internal and may change.
+"""
+
+from hyper_parallel.base.errors import ArgumentError, FallbackWarning, LayoutError
+from hyper_parallel.layout.entries import Blocked
+from hyper_parallel.layout.layout import Layout
+from hyper_parallel.layout.mesh import DeviceMesh
+from hyper_parallel.layout.placements import Partial, Placement, Replicate, Shard
+from hyper_parallel.ops.factor import FactorOp
+from hyper_parallel.ops.gather import (
+    GatherDDistributedOp,
+    GatherDistributedOp,
+    GatherNdDistributedOp,
+    IndexSelectDistributedOp,
+)
+from hyper_parallel.plan.planner import plan_redistribution
+from hyper_parallel.tensor.custom_shard import custom_shard
+from hyper_parallel.tensor.distribute import distribute_tensor, init_device_mesh
+from hyper_parallel.tensor.dtensor import DTensor
+from hyper_parallel.tensor.op import DistributedOp
+from hyper_parallel.tensor.strict import strict
+from hyper_parallel.tensor.trace import trace
+from hyper_parallel.tools.verify import VerificationError, verify
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "Blocked",
+    "DTensor",
+    "DeviceMesh",
+    "DistributedOp",
+    "FactorOp",
+    "FallbackWarning",
+    "GatherDDistributedOp",
+    "GatherDistributedOp",
+    "GatherNdDistributedOp",
+    "IndexSelectDistributedOp",
+    "Layout",
+    "LayoutError",
+    "Partial",
+    "Placement",
+    "Replicate",
+    "Shard",
+    "VerificationError",
+    "custom_shard",
+    "distribute_tensor",
+    "init_device_mesh",
+    "plan_redistribution",
+    "strict",
+    "trace",
+    "verify",
+]

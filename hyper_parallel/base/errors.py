@@ -1,0 +1,16 @@
+"""The errors and warnings that the library raises."""
+
+
+class LayoutError(ValueError):
+    """A layout is malformed, or an op cannot run on these layouts without communication."""
+
+
+class ArgumentError(LayoutError):
+    """An op's arguments are wrong whatever their layouts, so the dispatcher does not look for a cure.
+
+    When the call came through a framework's function, the user sees that framework's own error instead.
+    """
+
+
+class FallbackWarning(UserWarning):
+    """An op had no rule, so its inputs were gathered and it ran whole."""

@@ -1,0 +1,262 @@
+"""What the framework-free layers may ask of MindSpore, PyTorch or NumPy, and how they find the one in use."""
+
+import abc
+import importlib
+import math
+import pkgutil
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.base.dtypes import DType
+
+Array = Any
+"""A plain tensor of any framework."""
+
+Index = tuple[slice | np.ndarray, ...]
+"""For each leading dim, a slice or an ascending array of positions. Dims combine as an outer product."""
+
+
+class Piece(NamedTuple):
+    """A box of elements within one array."""
+
+    where: Index
+    shape: tuple[int, ...]
+    size: int
+
+    @classmethod
+    def at(cls, where: Iterable[slice | np.ndarray]) -> "Piece":
+        where = tuple(where)
+        shape = tuple([dim.stop - dim.start if isinstance(dim, slice) else len(dim) for dim in where])
+        return cls(where, shape, math.prod(shape))
+
+
+def outer_index(index: Index, shape: Sequence[int]) -> tuple[Any, ...]:
+    """`index` for NumPy-style indexing, in which several arrays would pair up instead of forming a product."""
+    listed = [dim for dim, positions in enumerate(index) if not isinstance(positions, slice)]
+    if len(listed) < 2:
+        return (*index, ...)
+    first, stop = listed[0], listed[-1] + 1
+    grid = np.ix_(*(np.arange(size)[positions] for positions, size in zip(index[first:stop], shape[first:stop])))
+    return (*index[:first], *grid, *index[stop:])
+
+
+ArraysFunction = Callable[[list[Array]], list[Array]]
+
+
+class Framework(abc.ABC):
+    """The local primitives of one framework. A new array lies on the device of the array that it is made from.
+
+    `local` holds the framework's function for each library op, under the op's name and with the op's signature.
+    Kernels call these (``xp.local.where(...)``), and so does calling an op object directly.
+    """
+
+    name: str
+    accepts_empty = True  # whether kernels can be trusted with tensors that have no elements
+    wrapping_lookups: frozenset[str] = frozenset()  # the gather ops that count negative indices from the end
+    on_unused_output: Callable[[list[int]], None] | None = None  # how hp.verify sees ranks' graphs differ
+
+    def __init__(self) -> None:
+        self.local = SimpleNamespace()
+
+    @abc.abstractmethod
+    def wrap(self, shards: list[Array], spec: Any) -> Any:
+        """The framework's DTensor with these hosted shards and this `TensorSpec`."""
+
+    @abc.abstractmethod
+    def function_named(self, name: str) -> Callable[..., Any] | None:
+        """The framework's own function called `name`, which a user's op of that name runs on the shards."""
+
+    @abc.abstractmethod
+    def dtype(self, x: Array) -> DType: ...
+
+    # Making and converting arrays
+
+    @abc.abstractmethod
+    def empty(self, shape: Sequence[int], like: Array) -> Array:
+        """Uninitialised storage with the element type of `like`."""
+
+    @abc.abstractmethod
+    def full(self, shape: Sequence[int], value: complex, like: Array) -> Array:
+        """`value` everywhere, with the element type of `like`."""
+
+    @abc.abstractmethod
+    def blank(self, shape: Sequence[int], like: Array) -> Array:
+        """Zeros on the host that take no memory until they are touched, to try a call's arguments on."""
+
+    @abc.abstractmethod
+    def from_numpy(self, array: np.ndarray, like: Array | None = None, dtype: DType | None = None) -> Array:
+        """`array` on the device of `like`, sharing its memory if possible. With `dtype`, its bytes read as that."""
+
+    @abc.abstractmethod
+    def to_numpy(self, x: Array) -> np.ndarray:
+        """`x` on the host, sharing its memory if possible. A type that NumPy lacks comes as unsigned bit patterns."""
+
+    def adopt(self, x: Array, copy: bool = False) -> Array:
+        """A user's tensor as a shard. With `copy`, one that later writes to `x` cannot change without `version`."""
+        return x
+
+    def to_device(self, x: Array, device_type: str) -> Array:
+        """`x` on this process's accelerator of that type, if it is on the host."""
+        return x
+
+    @abc.abstractmethod
+    def clone(self, x: Array) -> Array:
+        """A contiguous, differentiable copy."""
+
+    @abc.abstractmethod
+    def cast(self, x: Array, dtype: DType) -> Array: ...
+
+    # Moving elements. These work for every element type, and on empty arrays.
+
+    @abc.abstractmethod
+    def reshape(self, x: Array, shape: Sequence[int]) -> Array: ...
+
+    @abc.abstractmethod
+    def concat(self, arrays: Sequence[Array], dim: int) -> Array: ...
+
+    @abc.abstractmethod
+    def read(self, x: Array, index: Index) -> Array:
+        """The selected elements: differentiable, and possibly a view."""
+
+    @abc.abstractmethod
+    def write(self, x: Array, index: Index, value: Array) -> None:
+        """Overwrite the selected elements of a buffer that autograd does not track."""
+
+    def pack(self, x: Array, pieces: Sequence[Piece]) -> Array:
+        """The pieces of `x`, end to end in a new flat buffer."""
+        buffer, start = self.empty((sum(piece.size for piece in pieces),), x), 0
+        for piece in pieces:
+            slot = self.reshape(self.read(buffer, (slice(start, start + piece.size),)), piece.shape)
+            self.write(slot, (), self.read(x, piece.where))
+            start += piece.size
+        return buffer
+
+    @abc.abstractmethod
+    def assign(self, x: Array, value: Array) -> None:
+        """Overwrite all of `x` in place, in a way that its views and autograd see."""
+
+    @abc.abstractmethod
+    def keep(self, mask: Array | bool, x: Array, fill: complex) -> Array:
+        """`x` where `mask` holds and `fill` elsewhere, in the type of `x` and still connected to it for autograd."""
+
+    @abc.abstractmethod
+    def reduce_first(self, x: Array, reduction: str) -> Array:
+        """`x` reduced along dim 0 by sum, prod, max, min or a p-norm, in its own type. NaN wins max and min."""
+
+    def divide(self, x: Array, divisor: int) -> Array:
+        """``x / divisor`` in the type of `x`."""
+        return x / divisor
+
+    # Aliasing
+
+    @abc.abstractmethod
+    def shares_memory(self, a: Array, b: Array) -> bool: ...
+
+    def version(self, x: Array) -> int:
+        """A counter that in-place writes raise, where the framework keeps one."""
+        return 0
+
+    def read_only(self, x: Array) -> Array:
+        """`x` for a user who must not write it unnoticed. A framework without `version` forbids the write."""
+        return x
+
+    def fingerprint(self, x: Array) -> Hashable:
+        """A value that changes when `x` is written."""
+        return tuple(x.shape), self.checksum(x)
+
+    def checksum(self, x: Array) -> int:
+        """A checksum of the values, equal on processes that hold equal values."""
+        return zlib.crc32(self.to_numpy(x).tobytes())
+
+    # Gradients. The defaults suit a framework that has none.
+
+    def grad_mode(self) -> Hashable:
+        """Tells apart the modes (recording, not recording, ...) whose results must not be mixed."""
+        return None
+
+    def needs_grad(self, x: Array) -> bool:
+        """Whether autograd is recording what is done to `x`. The answer is the same on all ranks."""
+        return False
+
+    def differentiable(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
+        """``forward(inputs)`` as one autograd node. `backward` gets zeros for outputs that went unused."""
+        shapes: list[Sequence[int]] = []
+
+        def recording_shapes(values: list[Array]) -> list[Array]:
+            outputs = forward(values)
+            shapes[:] = [output.shape for output in outputs]
+            return outputs
+
+        def filling_gaps(grads: list[Array | None]) -> list[Array | None]:
+            given = [grad for grad in grads if grad is not None]
+            if not given:
+                return [None] * arity
+            if len(given) < len(grads) and self.on_unused_output is not None:
+                self.on_unused_output([i for i, grad in enumerate(grads) if grad is None])
+            return backward([self.full(shape, 0, given[0]) if g is None else g for g, shape in zip(grads, shapes)])
+
+        arity = len(inputs)
+        return self.autograd_node(recording_shapes, filling_gaps, inputs)
+
+    def autograd_node(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
+        """The framework's custom function. `backward` gets None for unused outputs, and may itself be recorded."""
+        return forward(inputs)
+
+    def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
+        """The gradients of a scalar function of plain tensors (zeros where it ignores one), if the framework has any."""
+        return None
+
+    def distributed(self, x: Array, distribute: Callable[[Array], Any]) -> Any:
+        """``distribute(x)``, made a leaf or a parameter of its own if `x` is one."""
+        return distribute(x)
+
+    def call_whole(self, call: Callable[[], Any], agree: Callable[[int], int]) -> Any:
+        """Run an op that has no rule so that all ranks get the same result. `agree` returns the first rank's number."""
+        return call()
+
+
+_ROOT_CLASSES = {("numpy", "ndarray"), ("torch", "Tensor"), ("mindspore", "Tensor")}
+_by_type: dict[type, Framework | None] = {}
+
+
+def framework_named(name: str) -> Framework:
+    """Load a framework's support. Nothing imports it before the user shows one of its tensors or names it."""
+    framework: Framework = importlib.import_module(f"hyper_parallel.frameworks.{name}").FRAMEWORK
+    return framework
+
+
+def find_framework(value: Any) -> Framework | None:
+    """The framework that `value` is a tensor of, if it is one."""
+    kind = type(value)
+    if kind not in _by_type:
+        roots = _ROOT_CLASSES.intersection((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
+        _by_type[kind] = framework_named(roots.pop()[0]) if roots else None
+    return _by_type[kind]
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is a tensor of any framework, or one of the scalars that NumPy returns for 0-d results."""
+    return find_framework(value) is not None or isinstance(value, np.generic)
+
+
+def framework_of(value: Any) -> Framework:
+    """The framework of a tensor."""
+    framework = find_framework(value)
+    if framework is None and isinstance(value, np.generic):
+        return framework_named("numpy")
+    if framework is None:
+        raise TypeError(
+            f"Expected a NumPy, MindSpore or PyTorch tensor, but got {type(value).__name__}. Convert it first, "
+            "with numpy.asarray for example."
+        )
+    return framework
+
+
+def import_all(package: str) -> None:
+    """Import every module of a package whose modules register what they define."""
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        importlib.import_module(f"{package}.{module.name}")

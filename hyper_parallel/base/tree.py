@@ -1,0 +1,40 @@
+"""Walks over the nested lists, tuples and dicts that arguments and results come in."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def leaves(tree: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
+    """The values in `tree` that satisfy `is_leaf`, in order."""
+    found: list[Any] = []
+    _collect(tree, is_leaf, found)
+    return found
+
+
+def _collect(tree: Any, is_leaf: Callable[[Any], bool], found: list[Any]) -> None:
+    if is_leaf(tree):
+        found.append(tree)
+    elif isinstance(tree, (tuple, list, dict)):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            _collect(item, is_leaf, found)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """`tree` with `function` applied to each leaf. A container whose items all stay the same is kept as it is."""
+    if is_leaf(tree):
+        return function(tree)
+    if not isinstance(tree, (tuple, list, dict)):
+        return tree
+    old = list(tree.values()) if isinstance(tree, dict) else tree
+    new = [map_leaves(function, item, is_leaf) for item in old]
+    if all(a is b for a, b in zip(old, new)):
+        return tree
+    if isinstance(tree, dict):
+        return dict(zip(tree, new))
+    return tree._make(new) if hasattr(tree, "_make") else type(tree)(new)
+
+
+def replace_leaves(tree: Any, values: Iterable[Any], is_leaf: Callable[[Any], bool]) -> Any:
+    """`tree` with its leaves replaced by `values`, in order."""
+    remaining = iter(values)
+    return map_leaves(lambda _: next(remaining), tree, is_leaf)

@@ -1,0 +1,1 @@
+"""Each framework's tensor subclass, name table and local primitives."""

@@ -1,0 +1,8 @@
+"""NumPy support."""
+
+from hyper_parallel.base.framework import import_all
+from hyper_parallel.frameworks.numpy.tensor import FRAMEWORK
+
+import_all(f"{__name__}.names")
+
+__all__ = ["FRAMEWORK"]

@@ -1,0 +1,1 @@
+"""The name table: for each op family, NumPy's local functions and the adapters from its own."""

@@ -1,0 +1,43 @@
+"""The gather family in NumPy."""
+
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.frameworks.numpy.tensor import ROUTER
+from hyper_parallel.ops import gather
+from hyper_parallel.tensor.dtensor import DTensor
+
+
+@ROUTER.local(gather.take)
+@ROUTER.local(gather.embedding)
+def _take(table: np.ndarray, index: np.ndarray, axis: int) -> Any:
+    return np.take(table, index, axis)
+
+
+@ROUTER.local(gather.index_select)
+def _index_select(table: np.ndarray, dim: int, index: np.ndarray) -> Any:
+    return np.take(table, np.reshape(index, np.size(index)), dim)
+
+
+@ROUTER.local(gather.gather)
+def _gather(table: np.ndarray, dim: int, index: np.ndarray) -> Any:
+    used = tuple(slice(None if each == dim % table.ndim else size) for each, size in enumerate(index.shape))
+    return np.take_along_axis(table[used], index, dim)
+
+
+@ROUTER.local(gather.gather_nd)
+def _gather_nd(table: np.ndarray, indices: np.ndarray) -> Any:
+    if indices.shape[-1] == 0:
+        return np.broadcast_to(table, (*indices.shape[:-1], *table.shape))
+    return table[tuple(np.moveaxis(indices, -1, 0))]
+
+
+@ROUTER.route(np.take, "take")
+def _route_take(_: Any, a: Any, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise") -> Any:
+    if mode != "raise" or out is not None:
+        return NotImplemented
+    table, index = (x if isinstance(x, DTensor) else np.asarray(x) for x in (a, indices))
+    if axis is None:
+        return gather.take(table if table.ndim == 1 else table.reshape(-1), index, 0)
+    return gather.take(table, index, axis)

@@ -1,0 +1,161 @@
+"""NumPy's DTensor, which intercepts through `__array_ufunc__` and `__array_function__`."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.base import tree
+from hyper_parallel.base.framework import Array
+from hyper_parallel.frameworks.numpy.primitives import NumpyPrimitives
+from hyper_parallel.frameworks.routing import Router
+from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, whole, wrap
+from hyper_parallel.tensor.spec import TensorSpec
+from hyper_parallel.tensor.strict import Why
+from hyper_parallel.tensor.write import assign
+
+
+class NumpyDTensor(DTensor, np.lib.mixins.NDArrayOperatorsMixin):
+    """Stands in for an ndarray. The router knows a function by itself, and a method or attribute by its name."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._spec.ndim
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._spec.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._shards[0].dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self._spec.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def __len__(self) -> int:
+        if not self._spec.ndim:
+            raise TypeError("len() of a 0-d tensor")
+        return self._spec.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))  # type: ignore[index]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A DTensor cannot become an ndarray without a copy. Allow one, or use to_local().")
+        return np.asarray(_value(self, "asarray"), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        func = ufunc if method == "__call__" else getattr(ufunc, method)
+        args = tuple(np.asarray(arg) if isinstance(arg, (list, tuple)) and method != "at" else arg for arg in args)
+        return _call(func, func, args, kwargs)
+
+    def __array_function__(self, func: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return _call(func, func, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (list(self._shards), self._spec.layout)
+
+    def __copy__(self) -> Any:
+        return FRAMEWORK.wrap([shard.copy() for shard in self._shards], self._spec)
+
+    def __format__(self, spec: str) -> str:
+        return format(_value(self, "format"), spec) if spec else repr(self)
+
+
+def _rebuilt(shards: list[Array], layout: Any) -> DTensor:
+    return wrap(FRAMEWORK, shards, layout)
+
+
+def _call(key: Any, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Route a call. With `out=`, which in-place operators use too, the result is computed first and then written."""
+    if kwargs.get("out") is None or "where" in kwargs:
+        return ROUTER.call(key, func, args, kwargs)
+    rest = dict(kwargs)
+    outs = rest.pop("out")
+    outs = outs if isinstance(outs, tuple) else (outs,)
+    distributed = tree.leaves((args, rest), is_dtensor)
+    results = ROUTER.call(key, func, args, rest) if distributed else func(*args, **rest)
+    results = results if isinstance(results, tuple) else (results,)
+    written = [result if out is None else _store(out, result, key, rest) for out, result in zip(outs, results)]
+    return written[0] if len(written) == 1 else tuple(written)
+
+
+def _store(out: Any, result: Any, key: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(key, np.ufunc):
+        casting = kwargs.get("casting", "same_kind")
+        if not np.can_cast(result.dtype, out.dtype, casting):
+            raise TypeError(f"{key.__name__} cannot write {result.dtype} to {out.dtype} under casting={casting!r}.")
+        if result.shape != out.shape and key.signature is None:
+            result = np.broadcast_to(result, out.shape)
+    if not isinstance(out, DTensor) and not isinstance(result, DTensor):
+        out[...] = result
+        return out
+    return assign(out, result, _name(key))
+
+
+def _value(tensor: DTensor, name: str) -> np.ndarray:
+    value: np.ndarray = whole(tensor, Why(name, f"{name} reads the whole value of {tensor._spec!r}", asked=True))
+    return value
+
+
+def _reader(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(_value(self, name), name)(*args, **kwargs)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def on_array(array: Array, *args: Any, **kwargs: Any) -> Any:
+        return getattr(array, name)(*args, **kwargs)
+
+    return lambda self, *args, **kwargs: _call(name, on_array, (self, *args), kwargs)
+
+
+def _attribute(name: str) -> property:
+    getter = operator.attrgetter(name)
+    return property(lambda self: ROUTER.call(name, getter, (self,), {}))
+
+
+_READERS = (
+    *("item", "tolist", "tobytes", "tofile", "dump", "dumps", "__contains__"),
+    *("__bool__", "__int__", "__float__", "__complex__", "__index__"),
+)
+_METHODS = [name for name in dir(np.ndarray) if not name.startswith("_") and callable(getattr(np.ndarray, name))]
+for _each in _READERS:
+    setattr(NumpyDTensor, _each, _reader(_each))
+for _each in {*_METHODS, "__getitem__", "__setitem__"}.difference(_READERS):
+    setattr(NumpyDTensor, _each, _method(_each))
+for _each in ("T", "mT", "real", "imag"):
+    if hasattr(np.ndarray, _each):
+        setattr(NumpyDTensor, _each, _attribute(_each))
+
+
+class NumpyFramework(NumpyPrimitives):
+    def wrap(self, shards: list[Array], spec: TensorSpec) -> NumpyDTensor:
+        tensor = NumpyDTensor()
+        tensor._shards, tensor._spec = shards, spec
+        return tensor
+
+
+def _name(key: Any) -> str:
+    if isinstance(key, str):
+        return key
+    owner = getattr(key, "__self__", None)
+    return f"{owner.__name__}.{key.__name__}" if isinstance(owner, np.ufunc) else str(key.__name__)
+
+
+FRAMEWORK = NumpyFramework()
+ROUTER = Router(FRAMEWORK, _name)

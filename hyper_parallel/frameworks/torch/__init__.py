@@ -1,0 +1,8 @@
+"""PyTorch support."""
+
+from hyper_parallel.base.framework import import_all
+from hyper_parallel.frameworks.torch.tensor import FRAMEWORK
+
+import_all(f"{__name__}.names")
+
+__all__ = ["FRAMEWORK"]

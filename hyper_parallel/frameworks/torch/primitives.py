@@ -1,0 +1,125 @@
+"""PyTorch's local primitives."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hyper_parallel.base.dtypes import DType, dtype_named
+from hyper_parallel.base.framework import Array, ArraysFunction, Framework, Index, outer_index
+from hyper_parallel.layout.reductions import norm_order
+
+_DTYPES = {
+    native: dtype_named(str(native).removeprefix("torch."))
+    for native in vars(torch).values()
+    if isinstance(native, torch.dtype)
+}
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: ArraysFunction, backward: ArraysFunction, *inputs: Array) -> tuple[Array, ...]:
+        ctx.run_backward = backward
+        ctx.set_materialize_grads(False)
+        # Autograd forbids writing to a view that a custom function made, and a reshaped buffer is one.
+        return tuple(output.detach() if output._is_view() else output for output in forward(list(inputs)))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Array) -> tuple[Array, ...]:
+        return None, None, *ctx.run_backward(list(grads))
+
+
+class TorchPrimitives(Framework):
+    name = "torch"
+    wrapping_lookups = frozenset({"take", "gather_nd"})
+
+    def function_named(self, name: str) -> Callable[..., Any] | None:
+        return next(
+            filter(None, (getattr(home, name, None) for home in (torch, torch.nn.functional, torch.Tensor))), None
+        )
+
+    def dtype(self, x: Array) -> DType:
+        return _DTYPES[x.dtype]
+
+    def empty(self, shape: Sequence[int], like: Array) -> Array:
+        return like.new_empty(shape)
+
+    def full(self, shape: Sequence[int], value: complex, like: Array) -> Array:
+        return like.new_full(shape, value)
+
+    def blank(self, shape: Sequence[int], like: Array) -> Array:
+        zeros = torch.from_numpy(np.zeros(max(int(np.prod(shape)), 1) * like.element_size(), np.uint8))
+        return zeros.view(like.dtype)[: int(np.prod(shape))].view(tuple(shape))
+
+    def from_numpy(self, array: np.ndarray, like: Array | None = None, dtype: DType | None = None) -> Array:
+        x = torch.from_numpy(np.asarray(array) if array.flags.writeable else np.array(array))
+        if dtype is not None and _DTYPES[x.dtype] != dtype:
+            x = x.view(getattr(torch, dtype.name))
+        return x if like is None else x.to(like.device)
+
+    def to_numpy(self, x: Array) -> np.ndarray:
+        x = x.detach().cpu().resolve_conj().resolve_neg()
+        if x.dtype == torch.bfloat16 or _DTYPES[x.dtype].name.startswith(("float8", "complex32")):
+            x = x.view(getattr(torch, f"uint{8 * x.element_size()}"))
+        return x.numpy()
+
+    def clone(self, x: Array) -> Array:
+        return x.clone(memory_format=torch.contiguous_format)
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        return x.to(getattr(torch, dtype.name))
+
+    def reshape(self, x: Array, shape: Sequence[int]) -> Array:
+        return x.reshape(shape)
+
+    def concat(self, arrays: Sequence[Array], dim: int) -> Array:
+        return torch.cat(arrays, dim)
+
+    def read(self, x: Array, index: Index) -> Array:
+        return x[outer_index(index, x.shape)]
+
+    def write(self, x: Array, index: Index, value: Array) -> None:
+        x[outer_index(index, x.shape)] = value
+
+    def assign(self, x: Array, value: Array) -> None:
+        x.copy_(value)
+
+    def keep(self, mask: Array | bool, x: Array, fill: complex) -> Array:
+        if isinstance(mask, bool):
+            mask = torch.tensor(mask, device=x.device)
+        return torch.where(mask, x, x.new_full((), fill))
+
+    def reduce_first(self, x: Array, reduction: str) -> Array:
+        order = norm_order(reduction)
+        if order is not None:
+            return torch.linalg.vector_norm(x, order, 0).to(x.dtype)
+        if reduction in ("max", "min"):
+            return x.amax(0) if reduction == "max" else x.amin(0)
+        if reduction == "prod":
+            return x.prod(0, dtype=x.dtype)
+        first, *rest = x.unbind()  # sum() would start from 0.0 and lose the sign of -0.0
+        return sum(rest, first)
+
+    def shares_memory(self, a: Array, b: Array) -> bool:
+        return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+    def version(self, x: Array) -> int:
+        return 0 if x.is_inference() else x._version
+
+    def grad_mode(self) -> Hashable:
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    def needs_grad(self, x: Array) -> bool:
+        return x.requires_grad and torch.is_grad_enabled()
+
+    def autograd_node(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
+        return list(_Node.apply(forward, backward, *inputs))
+
+    def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
+        leaves = [x.detach().clone().requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            value = loss(leaves)
+        if not value.requires_grad:
+            return [torch.zeros_like(x) for x in inputs]
+        return list(torch.autograd.grad(value, leaves, materialize_grads=True))

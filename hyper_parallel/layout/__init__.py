@@ -1,0 +1,1 @@
+"""Pure values: meshes, layouts, placements, and the indices that each rank holds."""

@@ -1,0 +1,159 @@
+"""The step in which each rank receives exactly the elements that it lacks."""
+
+import itertools
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.base.framework import Piece
+from hyper_parallel.layout.axis import Axis, clash, count
+from hyper_parallel.layout.layout import Layout
+from hyper_parallel.plan.overlap import Overlap, are_consecutive, common_piece, common_positions
+from hyper_parallel.plan.steps import Route, Step
+
+
+class Exchange(Step):
+    """Moves elements between two layouts, on one mesh or on two, that have the same reductions pending.
+
+    A *block* is one distinct source shard, numbered over the source's sharded axes. Its holders differ along the
+    replicated axes. Arrays here have an entry for each rank of the target mesh, so that planning for one rank
+    takes a few vector operations and a loop over its peers.
+    """
+
+    def __init__(self, source: Layout, target: Layout) -> None:
+        super().__init__(source, target)
+        self._same_mesh = source.mesh == target.mesh
+        self._overlaps = [Overlap(a, b) for a, b in zip(source.splits, target.splits)]
+        self._wanted_parts = [target.mesh.parts(axes) for axes in target.dim_axes]
+        self._replica_axes = source.replicated_axes
+        # Each target rank's position in the source mesh, or -1.
+        self._origins = (
+            np.arange(source.mesh.size())
+            if self._same_mesh
+            else np.array([source.mesh.position(r) if r in source.mesh else -1 for r in target.rank_list])
+        )
+        if self.elements == 0:
+            self.kind = "slice"
+        elif self._same_mesh:
+            # Ordered as the source nests them, an all-gather delivers the pieces in their final order.
+            self.group_axes = self._crossed_axes() + (self._replica_axes if self._rotates else ())
+            self.kind = self._pattern()
+        else:
+            self.group_axes, self.kind = target.mesh.axes, "all_to_all"
+
+    def _held(self, axes: tuple[Axis, ...]) -> np.ndarray:
+        """Each target rank's coordinate over some axes of the source mesh."""
+        return self.source.mesh.parts(axes)[self._origins]
+
+    @cached_property
+    def incoming(self) -> np.ndarray:
+        held = (self._origins >= 0).astype(np.int64)
+        for overlap, axes, wanted in zip(self._overlaps, self.source.dim_axes, self._wanted_parts):
+            held = held * overlap.shared(self._held(axes), wanted)
+        return self.target.local_sizes() - held
+
+    def _crossed_axes(self) -> tuple[Axis, ...]:
+        """The source's sharded axes along which some rank wants elements from another coordinate than its own."""
+        lacking = self.incoming > 0
+        crossed = []
+        for overlap, axes, wanted in zip(self._overlaps, self.source.dim_axes, self._wanted_parts):
+            for i, axis in enumerate(axes):
+                coordinates = overlap.sources // count(axes[i + 1 :]) % axis.size
+                lowest, highest = np.full(overlap.target_parts, axis.size), np.full(overlap.target_parts, -1)
+                np.minimum.at(lowest, overlap.targets, coordinates)
+                np.maximum.at(highest, overlap.targets, coordinates)
+                own = self._held((axis,))
+                if (lacking & ((lowest[wanted] != own) | (highest[wanted] != own))).any():
+                    crossed.append(axis)
+        return tuple(crossed)
+
+    @cached_property
+    def _rotates(self) -> bool:
+        """Whether a block's receivers crowd into a few replicas, so that asking one's own would leave others idle.
+
+        That happens when the target cuts a sharded dim along an axis that the source replicates.
+        """
+        return any(
+            count(old) > 1 and any(axis.size > 1 and clash(axis, self._replica_axes) for axis in new)
+            for old, new in zip(self.source.dim_axes, self.target.dim_axes)
+        )
+
+    def _pattern(self) -> str:
+        if not any(clash(axis, self.target.sharded_axes) for axis in self.group_axes):
+            return "all_gather"  # all ranks of a group want the same elements
+        one_to_one = all(
+            len(overlap.sources) == len(set(overlap.sources.tolist())) == len(set(overlap.targets.tolist()))
+            for overlap in self._overlaps
+        )
+        return "permute" if one_to_one else "all_to_all"
+
+    def _supplier(self, position: Any, block: Any) -> Any:
+        """What the replica from which target `position` gets `block` adds to the block's first position."""
+        mesh = self.source.mesh
+        replicas = np.array(mesh.offsets(self._replica_axes))
+        if not self._same_mesh:
+            return replicas[position % len(replicas)]
+        replica = mesh.parts(self._replica_axes)[position]
+        if self._rotates:
+            replica = (replica + mesh.parts(self.source.sharded_axes)[position] - block) % len(replicas)
+        lanes = self.source.pending_axes  # terms of a pending reduction travel apart
+        return replicas[replica] + np.array(mesh.offsets(lanes))[mesh.parts(lanes)[position]]
+
+    def _route(self, rank: int) -> Route:
+        source, target = self.source, self.target
+        holds, wants = rank in source.mesh, rank in target.mesh
+        shape = target.local_shape(rank) if wants else (0,)
+        kept = common_piece(source, rank, target, rank) if holds and wants else None
+        if self.kind == "slice":
+            return Route((rank,), shape, kept, {}, {})
+        if self._same_mesh:
+            group = source.mesh.group(self.group_axes, rank)
+        else:
+            group = tuple(sorted({*source.rank_list, *target.rank_list}))
+        receives = self._receives(rank) if wants else {}
+        if self.kind == "all_gather" and kept is not None:
+            sends, receives[rank], kept = {rank: kept[0]}, kept[1], None
+        else:
+            sends = self._sends(rank) if holds else {}
+        sends = {peer: sends[peer] for peer in group if peer in sends}
+        receives = {peer: receives[peer] for peer in group if peer in receives}
+        sends_in_order = holds and are_consecutive(list(sends.values()), source.local_shape(rank))
+        return Route(group, shape, kept, sends, receives, sends_in_order, are_consecutive([*receives.values()], shape))
+
+    def _receives(self, rank: int) -> dict[int, Piece]:
+        source, position = self.source, self.target.mesh.position(rank)
+        blocks, dims = np.zeros(1, np.int64), []
+        for overlap, old, new, wanted in zip(self._overlaps, source.splits, self.target.splits, self._wanted_parts):
+            part = int(wanted[position])
+            parts = overlap.sources[overlap.targets == part]
+            blocks = np.add.outer(blocks * count(old.axes), parts).ravel()
+            dims.append([common_positions(old, each, new, part)[1] for each in parts.tolist()])
+        own = source.mesh.part(source.sharded_axes, rank) if rank in source.mesh else -1
+        senders = np.array(source.mesh.offsets(source.sharded_axes))[blocks] + self._supplier(position, blocks)
+        return {
+            source.rank_list[sender]: Piece.at(where)
+            for block, sender, where in zip(blocks.tolist(), senders.tolist(), itertools.product(*dims))
+            if block != own
+        }
+
+    def _sends(self, rank: int) -> dict[int, Piece]:
+        source, mesh = self.source, self.source.mesh
+        block, parts = mesh.part(source.sharded_axes, rank), [mesh.part(axes, rank) for axes in source.dim_axes]
+        suppliers = self._supplier(np.arange(len(self._origins)), block)
+        asking = math.prod(
+            (
+                overlap.shared(part, wanted) > 0
+                for overlap, part, wanted in zip(self._overlaps, parts, self._wanted_parts)
+            ),
+            start=suppliers + mesh.offsets(source.sharded_axes)[block] == mesh.position(rank),
+        )
+        positions = np.flatnonzero(asking & ((self._origins < 0) | (self._held(source.sharded_axes) != block)))
+        dims = []
+        for old, new, part, wanted in zip(source.splits, self.target.splits, parts, self._wanted_parts):
+            asked = wanted[positions].tolist()
+            where = {each: common_positions(old, part, new, each)[0] for each in set(asked)}
+            dims.append([where[each] for each in asked])
+        ranks = self.target.rank_list
+        return {ranks[position]: Piece.at(where) for position, *where in zip(positions.tolist(), *dims)}

@@ -1,0 +1,1 @@
+"""The distributed tensor, its redistribution, and the dispatch of ops on it."""

@@ -1,0 +1,218 @@
+"""The distributed tensor."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from hyper_parallel.base.errors import LayoutError
+from hyper_parallel.base.framework import Array, Framework, framework_of
+from hyper_parallel.layout.acting import acting_rank, current_rank
+from hyper_parallel.layout.layout import Layout
+from hyper_parallel.layout.mesh import DeviceMesh
+from hyper_parallel.layout.placements import Placement
+from hyper_parallel.plan.planner import on_common_root, plan_move
+from hyper_parallel.tensor import borders
+from hyper_parallel.tensor.communicate import hosted
+from hyper_parallel.tensor.move import check_reducible
+from hyper_parallel.tensor.shapes import fitted
+from hyper_parallel.tensor.spec import TensorSpec, spec_of
+from hyper_parallel.tensor.storage import Storage, storage_of
+from hyper_parallel.tensor.strict import Why, is_strict, refuse
+
+
+class _Memo(NamedTuple):
+    """A pending tensor's value after it was settled, good for as long as `state` stays the same."""
+
+    layout: Layout
+    shards: list[Array]
+    state: Hashable
+
+
+class DTensor:
+    """A tensor that lies on a mesh. It has its global shape, and behaves as that whole tensor would on one device.
+
+    Each framework has a subclass that intercepts its functions. Make one with `hp.distribute_tensor` or `from_local`.
+    """
+
+    _shards: list[Array]  # one for each hosted rank
+    _spec: TensorSpec
+    _storage: Storage | None = None  # made when first needed
+    _memo: _Memo | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return self._spec.layout
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return self._spec.layout.placements
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return self._spec.layout.mesh
+
+    @staticmethod
+    def from_local(
+        shard: Array | Sequence[Array],
+        layout: Layout | DeviceMesh,
+        placements: Sequence[Placement] | None = None,
+        *,
+        shape: Sequence[int] | None = None,
+    ) -> "DTensor":
+        """A tensor from this rank's shard, or from a list with every rank's in a simulation.
+
+        Without a shape (here or in the layout) ranks share their sizes, and shards of any lengths are kept as they are.
+        """
+        shards = list(shard) if isinstance(shard, (list, tuple)) else [shard]
+        xp = _framework_of_shards(shards)
+        layout = chosen_layout(layout, placements, len(shards[0].shape if shape is None else shape))
+        ranks = hosted(layout.mesh)
+        if len(shards) != max(len(ranks), 1):
+            raise LayoutError(
+                f"This process hosts {len(ranks)} ranks of {layout.mesh}, but from_local got {len(shards)} shards. "
+                "Pass a list with a shard for each hosted rank, in the order of rank_list."
+            )
+        if shape is not None:
+            layout = layout.with_shape(shape)
+        if not ranks:
+            return wrap(xp, [xp.empty((0,), shards[0])], layout)
+        check_reducible(xp, shards[0], layout.pending)
+        layout = fitted(layout, shards, "from_local", always_share=True)
+        shards = [xp.adopt(each, copy=layout.is_partial()) for each in shards]
+        return wrap(xp, borders.shards_from_user(xp, unshared(xp, shards), layout), layout)
+
+    def to_local(self, rank: int | None = None) -> Array:
+        """This rank's shard, with any reduction still pending. In a simulation, say which rank's."""
+        shards, acting = self._shards, acting_rank.get()
+        if acting is not None and rank in (None, acting):
+            return shards[0] if len(shards) == 1 else shards[self._spec.layout.mesh.position(acting)]
+        layout, xp = self._spec.layout, self._spec.xp
+        process = current_rank()
+        if process is not None and rank not in (None, process):
+            raise LayoutError(
+                f"Rank {process} cannot read the shard of rank {rank}, which is held elsewhere. "
+                "Call to_local() with no rank, or full_tensor() on all ranks."
+            )
+        shard = borders.shard_for_user(xp, shards, layout, 0 if process is not None else layout.mesh.position(rank))
+        return xp.read_only(shard) if layout.pending else shard
+
+    def redistribute(self, layout: Layout | DeviceMesh, placements: Sequence[Placement] | None = None) -> "DTensor":
+        """This tensor in another layout, on this mesh or another. It is returned as it is if it has that layout."""
+        spec = self._spec
+        target = chosen_layout(layout, placements, spec.ndim).with_shape(spec.shape)
+        if target == spec.layout:
+            return self
+        why = Why("redistribute", f"redistribute was asked to move {spec!r} to {target}", asked=True)
+        return wrap(spec.xp, borders.move_anywhere(spec.xp, self._shards, spec.layout, target, why), target)
+
+    def full_tensor(self) -> Array:
+        """The whole, reduced value as a new plain tensor. All ranks must call this together."""
+        return whole(self, Why("full_tensor", f"the whole value of {self._spec!r} was asked for", asked=True))
+
+    def __repr__(self) -> str:
+        rank, head = current_rank(), f"DTensor({self._spec!r} on {self._spec.layout.mesh}"
+        if rank is not None:
+            return f"{head}, shard of rank {rank}:\n{self.to_local()!r})"
+        shards = zip(self._spec.layout.rank_list, self._shards)
+        return f"{head},\n" + "\n".join(f"shard of rank {each}: {shard!r}" for each, shard in shards) + ")"
+
+
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, DTensor)
+
+
+def wrap(xp: Framework, shards: list[Array], layout: Layout) -> DTensor:
+    """The tensor with these hosted shards, which the caller knows to fit `layout`."""
+    tensor: DTensor = xp.wrap(shards, spec_of(layout, xp.dtype(shards[0]), xp))
+    return tensor
+
+
+def unshared(xp: Framework, shards: list[Array]) -> list[Array]:
+    """`shards`, copied where two simulated ranks would otherwise write to the same memory."""
+    return [
+        xp.clone(shard) if any(shard is other or xp.shares_memory(shard, other) for other in shards[:i]) else shard
+        for i, shard in enumerate(shards)
+    ]
+
+
+def chosen_layout(layout: Layout | DeviceMesh, placements: Sequence[Placement] | None, ndim: int) -> Layout:
+    """The layout that a user gave in either spelling."""
+    if isinstance(layout, Layout) and placements is None:
+        return layout
+    if isinstance(layout, DeviceMesh) and placements is None:
+        return Layout.from_device_mesh(layout)(*[None] * ndim)
+    if isinstance(layout, DeviceMesh) and placements is not None:
+        return Layout.from_placements(layout, placements, ndim)
+    raise TypeError(
+        f"Expected a layout, or a mesh and its placements, but got {layout!r} and {placements!r}. "
+        'Pass layout("dp", "None") alone, or mesh, [hp.Shard(0)].'
+    )
+
+
+def _framework_of_shards(shards: list[Array]) -> Framework:
+    if not shards or any(map(is_dtensor, shards)):
+        raise TypeError("from_local needs plain tensors. To change the layout of a DTensor, call its redistribute.")
+    kinds = {(xp, xp.dtype(shard)) for shard in shards for xp in [framework_of(shard)]}
+    if len(kinds) > 1:
+        listed = ", ".join(sorted(f"{xp.name} {dtype}" for xp, dtype in kinds))
+        raise LayoutError(f"from_local got shards of different types ({listed}). Convert them to one.")
+    return kinds.pop()[0]
+
+
+def moved(tensor: DTensor, target: Layout, why: Why, own: bool = False) -> DTensor:
+    """`tensor` in layout `target`, for an op to read. A pending reduction is paid only the first time.
+
+    Unless `own`, the result may share memory with `tensor` or its memo, and must not be written.
+    """
+    spec = tensor._spec
+    xp, source, shards = spec.xp, spec.layout, tensor._shards
+    if source == target and not own:
+        return tensor
+    if not why.asked and is_strict() and plan_move(*on_common_root(source, target)).elements:
+        raise refuse(why.reason, f"Redistribute {spec!r} to {target.alias_tensor_map}")
+    if not source.pending or source.mesh != target.mesh or not plan_move(source, target).settled:
+        return wrap(xp, borders.move_anywhere(xp, shards, source, target, why, own), target)
+    memo = tensor._memo
+    if memo is not None and memo.state == _memo_state(tensor, memo.shards):
+        source, shards = memo.layout, memo.shards
+        if not set(target.pending) <= set(source.pending):
+            source, shards = spec.layout, tensor._shards
+    shards = borders.move_anywhere(xp, shards, source, target, why, own=False)
+    if plan_move(source, target).elements:
+        tensor._memo = _Memo(target, shards, _memo_state(tensor, shards))
+    return wrap(xp, [xp.clone(shard) for shard in shards] if own else shards, target)
+
+
+def _memo_state(tensor: DTensor, settled: list[Array]) -> Hashable:
+    xp = tensor._spec.xp
+    versions = [xp.version(shard) for shard in (*tensor._shards, *settled)]
+    return xp.grad_mode(), xp.needs_grad(tensor._shards[0]), storage_of(tensor).version, versions
+
+
+def settled(tensor: DTensor, why: Why) -> DTensor:
+    """`tensor` with no reduction pending."""
+    return moved(tensor, tensor._spec.layout.with_pending(()), why)
+
+
+def whole(tensor: DTensor, why: Why) -> Array:
+    """The global value as a new plain tensor."""
+    spec, mesh = tensor._spec, tensor._spec.layout.mesh
+    if not hosted(mesh):
+        raise outside_mesh(why.op, mesh)
+    layout = Layout.replicated(mesh, spec.shape)
+    aliased = spec.layout.is_partial() or plan_move(spec.layout, layout).is_local_slice
+    [value] = borders.leave(spec.xp, moved(tensor, layout, why)._shards, layout, mesh.axes)
+    return spec.xp.clone(value) if aliased else value
+
+
+def replicated(value: Array, mesh: DeviceMesh, op: str) -> DTensor:
+    """A plain tensor as a replicated one, for an op to read. Simulated ranks share its memory."""
+    xp, layout = framework_of(value), Layout.replicated(mesh, value.shape)
+    why = Why(op, "a plain tensor counts as replicated")
+    return wrap(xp, borders.enter(xp, [xp.adopt(value)], layout, mesh.axes, why), layout)
+
+
+def outside_mesh(op: str, mesh: DeviceMesh) -> LayoutError:
+    return LayoutError(
+        f"Rank {current_rank()} called {op} on a tensor of {mesh}, of which it is no member. Call it only where "
+        "`rank in mesh`, or first redistribute the tensor to a mesh with this rank."
+    )

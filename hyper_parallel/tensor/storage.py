@@ -1,0 +1,108 @@
+"""Which tensors alias each other, so that no write is lost and no stale value is read."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from hyper_parallel.base.errors import LayoutError
+
+
+class Storage:
+    """What a tensor shares with its views."""
+
+    __slots__ = ("__weakref__", "family", "version")
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.family: _Family | None = None
+
+    def add(self, tensor: Any) -> None:
+        tensor._storage = self
+
+    def before_write(self) -> None:
+        """Raise if a write could not reach every alias."""
+
+    def after_write(self) -> None:
+        self.version += 1
+        if self.family is not None:
+            for copy in list(self.family.copies):
+                if not copy.is_writing:
+                    copy.expire()
+
+
+class CopiedStorage(Storage):
+    """The storage of a view that had to move data, and so is a copy where one device would have an alias."""
+
+    __slots__ = ("_members", "_op", "_write_back", "is_writing")
+    family: "_Family"
+
+    def __init__(self, base: Storage, op: str, write_back: Callable[[], None] | None) -> None:
+        super().__init__()
+        self.family = base.family = base.family or _Family(base)
+        self.family.copies.add(self)
+        self._op, self._write_back, self.is_writing = op, write_back, False
+        self._members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def add(self, tensor: Any) -> None:
+        super().add(tensor)
+        self._members[id(tensor)] = tensor
+
+    def before_write(self) -> None:
+        if self._write_back is None and self.family.origin() is not None:
+            raise LayoutError(
+                f"This tensor comes from {self._op}, which had to move data between ranks, so a write to it would "
+                "not reach its base as it does on one device. Write to the base, or copy this tensor first."
+            )
+
+    def after_write(self) -> None:
+        self.is_writing = True
+        try:
+            super().after_write()
+            if self._write_back is not None:
+                self._write_back()
+        finally:
+            self.is_writing = False
+
+    def expire(self) -> None:
+        self.family.copies.discard(self)
+        self._write_back = None
+        for tensor in list(self._members.values()):
+            tensor._shards, tensor._memo = _StaleShards(self._op), None
+
+
+class _Family:
+    """A storage and all the copies that stand for views of it."""
+
+    def __init__(self, origin: Storage) -> None:
+        self.origin = weakref.ref(origin)
+        self.copies: weakref.WeakSet[CopiedStorage] = weakref.WeakSet()
+
+
+class _StaleShards:
+    """Takes the place of an expired copy's shards, so that reading them raises and nothing has to check."""
+
+    def __init__(self, op: str) -> None:
+        self._op = op
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise LayoutError(
+            f"This tensor comes from {self._op}, which had to move data between ranks, and its base has been "
+            "written since, so its values are stale. Take the view again, or copy it before writing the base."
+        )
+
+    __getitem__ = __iter__ = __len__ = _refuse
+
+
+def storage_of(tensor: Any) -> Storage:
+    storage: Storage | None = tensor._storage
+    if storage is None:
+        storage = tensor._storage = Storage()
+    return storage
+
+
+def mark_copy(view: Any, base: Any, op: str, write_back: Callable[[], None] | None = None) -> None:
+    """Record that `view` would alias `base` on one device. `write_back` carries writes over; without it they raise.
+
+    `write_back` must not refer to `view` itself, or the cycle would keep the shards alive until a collection.
+    """
+    CopiedStorage(storage_of(base), op, write_back).add(view)

@@ -1,0 +1,132 @@
+"""The layouts that `hp.verify` tries, and tensors that really have them."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from hyper_parallel.base.dtypes import DType
+from hyper_parallel.base.framework import Array, framework_of
+from hyper_parallel.layout.axis import count
+from hyper_parallel.layout.entries import Blocked
+from hyper_parallel.layout.layout import Layout
+from hyper_parallel.layout.split import Split
+from hyper_parallel.tensor.dtensor import DTensor, moved, replicated, wrap
+from hyper_parallel.tensor.strict import Why
+
+MESHES = (
+    Layout((2,), ("x",)),
+    Layout((3,), ("x",)),
+    Layout((4,), ("x",), (2, 0, 3, 1)),
+    Layout((2, 2), ("x", "y")),
+    Layout((2, 2, 2), ("x", "y", "z")),
+)
+
+Case = tuple[Layout | None, ...]
+"""A layout for each tensor argument, or None for one that is left plain."""
+
+
+def layouts_of(mesh: Layout, shape: Sequence[int], dtype: DType) -> list[Layout]:
+    """Every way to replicate, shard (nested in any order) or leave a sum pending, and on 1-D meshes rarer ones."""
+    names, dims = mesh.alias_name, range(len(shape))
+    found = []
+    for roles in itertools.product((None, *dims, "sum"), repeat=len(names)):
+        nestings = [itertools.permutations(name for name, role in zip(names, roles) if role == dim) for dim in dims]
+        summed = [name for name, role in zip(names, roles) if role == "sum"]
+        found += [mesh(*entries).with_partial(summed).with_shape(shape) for entries in itertools.product(*nestings)]
+    return list(dict.fromkeys([*found, *(_rare_layouts(found[0], dtype) if len(names) == 1 else ())]))
+
+
+def _rare_layouts(whole: Layout, dtype: DType) -> Iterator[Layout]:
+    [axis], shape = whole.mesh.axes, whole.sizes
+    for dim, size in enumerate(shape):
+        middle = [min(size, 1), 0][: axis.size - 2]
+        entries = [Blocked(axis.name, sizes=(0, *middle, size - sum(middle)))]  # the first rank is empty
+        entries += [Blocked(axis.name, groups=groups) for groups in (2, 3) if size > groups and size % groups == 0]
+        for entry in entries:
+            yield whole(*(entry if each == dim else None for each in range(len(shape)))).with_shape(shape)
+    if dtype.kind == "f":
+        yield from (whole.with_partial(axis.name, reduction) for reduction in ("max", "min", "prod"))
+        if axis.size != 3:  # a third would round, and ops like floor would show it
+            yield whole.with_partial(axis.name, "avg")
+    if axis.size == 4:  # the sub-axes that reshapes produce
+        high, low = axis.divided(2)
+        for first, second in itertools.combinations(range(len(shape)), 2):
+            yield whole.with_dims(
+                {first: Split.chunked(shape[first], [high]), second: Split.chunked(shape[second], [low])}
+            )
+        yield from (whole.with_dims({dim: Split.chunked(size, [low])}) for dim, size in enumerate(shape))
+
+
+def cases_for(tensors: Sequence[Array], seed: int) -> list[Case]:
+    """Each layout of each tensor, simplest first. Small products are complete, and in large ones partners are drawn."""
+    rng, cases = random.Random(seed), []
+    for mesh in MESHES:
+        options: list[list[Layout | None]] = [
+            [*layouts_of(mesh, tuple(x.shape), framework_of(x).dtype(x)), None] for x in tensors
+        ]
+        if np.prod([float(len(each)) for each in options]) <= 256:
+            found = list(itertools.product(*options))
+        else:
+            found = [
+                tuple(layout if j == i else _partner(layout, others, rng) for j, others in enumerate(options))
+                for i, own in enumerate(options)
+                for layout in own
+            ]
+        cases += sorted((case for case in dict.fromkeys(found) if any(case)), key=_complexity)
+    return cases
+
+
+def _partner(layout: Layout | None, options: list[Layout | None], rng: random.Random) -> Layout | None:
+    return layout if layout in options and rng.random() < 0.3 else rng.choice(options)
+
+
+def _complexity(case: Case) -> tuple[int, int]:
+    layouts = [layout for layout in case if layout is not None]
+    unusual = sum(isinstance(entry, Blocked) for layout in layouts for entry in layout.alias_tensor_map)
+    return sum(len(layout.sharded_axes) + len(layout.pending) for layout in layouts), unusual
+
+
+def laid_out(value: Array, layout: Layout) -> DTensor:
+    """`value` in `layout`, differentiably. Pending terms differ from the value and each other, yet reduce exactly."""
+    xp, mesh = framework_of(value), layout.mesh
+    why = Why("verify", "an input is laid out", asked=True)
+    layout = layout.with_shape(value.shape)
+    shards = moved(replicated(value, mesh, why.op), layout.with_pending(()), why, own=True)._shards
+    if layout.pending:
+        terms, reduction = count(layout.pending_axes), layout.pending[0][1]
+        parts = [mesh.part(layout.pending_axes, rank) for rank in mesh.rank_list]
+        shards = [_term(shard, reduction, part, terms) for shard, part in zip(shards, parts)]
+    return wrap(xp, shards, layout)
+
+
+def _term(shard: Array, reduction: str, part: int, terms: int) -> Array:
+    """One term. Each element's owner rotates; in a sum it holds twice the value, and its neighbour the negative."""
+    xp = framework_of(shard)
+    dtype, shape = xp.dtype(shard), tuple(shard.shape)
+    if 0 in shape:
+        return shard
+    turn = ((np.arange(np.prod(shape, dtype=int)) + part) % terms).reshape(shape)
+    weights = np.select([turn == 0, turn == 1], [2, -1], 0) * (terms if reduction == "avg" else 1)
+    if reduction in ("sum", "avg") and dtype.kind in "fic":
+        with np.errstate(all="ignore"):
+            term = xp.reshape(shard * xp.cast(xp.from_numpy(weights, shard), dtype), shape)
+            doubled = xp.to_numpy(shard * xp.full(shape, 2 * terms, shard))
+        if dtype.name != "bfloat16" and np.isfinite(doubled).all():
+            return term
+    if reduction == "avg":
+        return shard
+    return xp.keep(xp.from_numpy(np.asarray(turn == 0), shard), shard, dtype.identity(reduction))
+
+
+def source_of(layout: Layout | None) -> str | None:
+    """Code that builds `layout`, if the public API can spell it."""
+    if layout is None:
+        return "None"
+    if not all(axis.is_whole for axis in layout.sharded_axes):
+        return None
+    ranks = "" if layout.rank_list == tuple(sorted(layout.rank_list)) else f", {layout.rank_list}"
+    entries = ", ".join(f"hp.{e!r}" if isinstance(e, Blocked) else repr(e) for e in layout.alias_tensor_map)
+    pending = "".join(f".with_partial({axis.name!r}, {reduction!r})" for axis, reduction in layout.pending)
+    return f"hp.Layout({layout.mesh_shape}, {layout.alias_name}{ranks})({entries}){pending}"

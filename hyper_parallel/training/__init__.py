@@ -1,0 +1,1 @@
+"""Sharding whole models: plans, gradients, optimizers and checkpoints."""

@@ -1,0 +1,61 @@
+"""The interface that every transport has."""
+
+import abc
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hyper_parallel.base.framework import Array, Framework
+from hyper_parallel.layout.mesh import DeviceMesh
+
+
+class Post(NamedTuple):
+    """What one hosted rank brings to a collective. Counts are in elements, one for each member of `group`."""
+
+    rank: int
+    group: tuple[int, ...]  # global ranks, in the order that their data is laid out; not always ascending
+    buffer: Array  # flat, possibly empty or strided, and never written by the transport
+    send_counts: Sequence[int] = ()
+    receive_counts: Sequence[int] = ()
+
+
+class Collective(NamedTuple):
+    """A collective as all ranks know it.
+
+    ================ ============================================== ================================================
+    kind             a rank sends                                   and gets a new flat buffer with
+    ================ ============================================== ================================================
+    all_reduce       its buffer                                     the reduction of the group's buffers
+    reduce_scatter   ``send_counts[i]`` elements for member ``i``   the reduction of the parts meant for it
+    all_gather       its buffer to every member                     ``receive_counts[i]`` elements from member ``i``
+    any other        ``send_counts[i]`` elements to member ``i``    ``receive_counts[i]`` elements from member ``i``
+    ================ ============================================== ================================================
+
+    The other kinds (all_to_all, permute, broadcast, scatter, gather) name patterns of that last, general exchange.
+    """
+
+    kind: str
+    axes: tuple[str, ...]
+    elements: int  # received, summed over all ranks
+    op: str  # the op or function that the user called
+    reason: str
+    reduction: str | None = None  # sum, prod, max or min. NaN wins max and min, and bools add as `or`.
+
+
+class Transport(abc.ABC):
+    """Runs collectives for the ranks that this process hosts."""
+
+    name: str
+    rank: int | None = None  # this process's rank, and None if it hosts them all
+    world_size: int | None = None
+
+    @abc.abstractmethod
+    def hosted(self, mesh: DeviceMesh) -> tuple[int, ...]:
+        """The ranks of `mesh` whose shards this process holds. Raises if the mesh does not fit the job."""
+
+    @abc.abstractmethod
+    def run(self, collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
+        """Each hosted rank's result, on the device of its buffer and sharing memory with nothing else."""
+
+    def elements_moved(self, collective: Collective, posts: list[Post]) -> int:
+        """What the engine really delivers, which is more than planned where it has to compose a collective."""
+        return collective.elements

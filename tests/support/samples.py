@@ -1,0 +1,50 @@
+"""Sample calls, by which every op is verified in every framework that has it.
+
+A test file lists its samples as SAMPLES and ends with ``test_matches_one_device = verified(SAMPLES)``.
+"""
+
+import os
+import zlib
+
+import numpy as np
+import pytest
+
+import hyper_parallel as hp
+from hyper_parallel.base import tree
+from hyper_parallel.tensor.describe import is_tensor
+from tests.support.frameworks import FRAMEWORKS, Tensors
+
+EXHAUSTIVE = os.environ.get("HYPER_PARALLEL_EXHAUSTIVE") == "1"
+
+
+class Sample:
+    """NumPy arguments for the op named `op`, and each framework's spelling of the call.
+
+    `every` is the spelling for the frameworks not named; None leaves one out. Other keywords go to `hp.verify`.
+    """
+
+    def __init__(self, op, *args, every=None, note="", limit=20, **options):
+        self.op, self.args, self.note, self.limit = op, args, note, limit
+        calls = {name: options.pop(name, every) for name in FRAMEWORKS}
+        self.calls, self.options = {name: call for name, call in calls.items() if call is not None}, options
+
+
+def verified(samples):
+    cases = [
+        pytest.param(sample, name, id="-".join(filter(None, (sample.op, sample.note, name))))
+        for sample in samples
+        for name in sample.calls
+    ]
+
+    @pytest.mark.parametrize(("sample", "framework"), cases)
+    def test(sample, framework):
+        make = Tensors(framework)
+        args = tree.map_leaves(make, sample.args, lambda value: isinstance(value, np.ndarray))
+        sample.calls[framework](*tree.map_leaves(make.xp.clone, args, is_tensor))  # one device must accept it
+        seed = zlib.crc32(f"{sample.op}{sample.note}{framework}".encode())
+        limit = None if EXHAUSTIVE else sample.limit
+        report = hp.verify(sample.calls[framework], *args, limit=limit, seed=seed, **sample.options)
+        assert report.cases > 0
+        assert not report.fallbacks
+
+    return test
