@@ -207,7 +207,7 @@ class Framework(abc.ABC):
         return forward(inputs)
 
     def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
-        """The gradients of a scalar function of plain tensors (zeros where it ignores one), if the framework has any."""
+        """The gradients of a scalar function of plain tensors (zeros for ignored ones), if there is autograd."""
         return None
 
     def distributed(self, x: Array, distribute: Callable[[Array], Any]) -> Any:

@@ -1,33 +1,36 @@
 """Walks over the nested lists, tuples and dicts that arguments and results come in."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
+
+_CONTAINERS = (tuple, list, dict)
 
 
 def leaves(tree: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
     """The values in `tree` that satisfy `is_leaf`, in order."""
     found: list[Any] = []
-    _collect(tree, is_leaf, found)
+    _collect((tree,), is_leaf, found)
     return found
 
 
-def _collect(tree: Any, is_leaf: Callable[[Any], bool], found: list[Any]) -> None:
-    if is_leaf(tree):
-        found.append(tree)
-    elif isinstance(tree, (tuple, list, dict)):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            _collect(item, is_leaf, found)
+def _collect(items: Iterable[Any], is_leaf: Callable[[Any], bool], found: list[Any]) -> None:
+    for item in items:
+        if is_leaf(item):
+            found.append(item)
+        elif isinstance(item, _CONTAINERS) and item:
+            _collect(item.values() if isinstance(item, dict) else item, is_leaf, found)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
     """`tree` with `function` applied to each leaf. A container whose items all stay the same is kept as it is."""
     if is_leaf(tree):
         return function(tree)
-    if not isinstance(tree, (tuple, list, dict)):
+    if not isinstance(tree, _CONTAINERS) or not tree:
         return tree
     old = list(tree.values()) if isinstance(tree, dict) else tree
     new = [map_leaves(function, item, is_leaf) for item in old]
-    if all(a is b for a, b in zip(old, new)):
+    if all(map(operator.is_, old, new)):
         return tree
     if isinstance(tree, dict):
         return dict(zip(tree, new))

@@ -11,8 +11,9 @@ from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.describe import is_tensor
-from hyper_parallel.tensor.dispatch import Kernel, wrap_outputs
+from hyper_parallel.tensor.dispatch import Kernel
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved, outside_mesh, replicated
+from hyper_parallel.tensor.results import wrap_outputs
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.write import after_write, before_write
 

@@ -1,7 +1,8 @@
-"""A call's arguments as a rule sees them, and as the cache tells them apart."""
+"""A call's arguments as a rule sees them."""
 
 import cmath
-from collections.abc import Hashable, Iterable
+import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ class Call(list):
         super().__init__(args)
         self.kwargs = kwargs or {}
 
-    @property
+    @functools.cached_property
     def tensors(self) -> list[TensorSpec]:
         """The tensor operands in order, wherever they stand."""
         return tree.leaves((self[:], self.kwargs), is_spec)
@@ -56,32 +57,10 @@ NUMERIC = (*FRACTIONAL, int, np.integer, np.bool_)
 
 def describe(args: tuple[Any, ...], kwargs: dict[str, Any], scalars: tuple[type, ...]) -> Call:
     """The `Call` for these arguments. `scalars` are the types whose values a rule must not see."""
+    hidden = (DTensor, *scalars)
     described = tree.map_leaves(
         lambda value: value._spec if isinstance(value, DTensor) else Number.of(value),
         (args, kwargs),
-        lambda value: isinstance(value, (DTensor, *scalars)),
+        lambda value: isinstance(value, hidden),
     )
     return Call(*described)
-
-
-def cache_key(value: Any) -> Hashable:
-    """`cache_values` in hashable form, with 1, 1.0 and True (and 0.0 and -0.0) apart."""
-    kind = type(value)
-    if kind is int or kind is TensorSpec or kind is Number or kind is str or value is None:
-        return value  # type: ignore[no-any-return]
-    if kind is Call:
-        return kind, cache_key(value[:]), cache_key(value.kwargs) if value.kwargs else None
-    if isinstance(value, (tuple, list)):
-        return kind, *map(cache_key, value)
-    if isinstance(value, dict):
-        return kind, *value, *map(cache_key, value.values())
-    if kind is slice:
-        return kind, *map(cache_key, (value.start, value.stop, value.step))
-    if isinstance(value, FRACTIONAL):
-        return kind, repr(value)
-    if not is_tensor(value) and isinstance(value, Hashable):
-        return kind, value
-    raise TypeError(
-        f"cache_values holds a {kind.__name__}, which cannot be part of a cache key. Use layouts, shapes and other "
-        "plain values that are equal on all ranks."
-    )

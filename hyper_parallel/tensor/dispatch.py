@@ -1,19 +1,21 @@
 """Runs an op on distributed tensors: look the decision up, move what must move, run the kernel on each shard."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from hyper_parallel.base import tree
 from hyper_parallel.base.cache import BoundedCache
-from hyper_parallel.base.errors import LayoutError
-from hyper_parallel.base.framework import Array, Framework, framework_of, is_array
+from hyper_parallel.base.framework import is_array
 from hyper_parallel.layout.acting import acting_as
 from hyper_parallel.layout.layout import Layout
+from hyper_parallel.layout.mesh import DeviceMesh
+from hyper_parallel.tensor import shortcut
 from hyper_parallel.tensor.communicate import enclosing_op, hosted
-from hyper_parallel.tensor.decision import Choice, Layouts, choose, common_mesh
-from hyper_parallel.tensor.describe import cache_key, is_tensor
-from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved, outside_mesh, replicated, unshared, wrap
-from hyper_parallel.tensor.shapes import fitted
+from hyper_parallel.tensor.decision import Layouts, choose, common_mesh
+from hyper_parallel.tensor.describe import describe, is_tensor
+from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved, outside_mesh, replicated, wrap
+from hyper_parallel.tensor.keys import CACHE_VALUE_KEYS
+from hyper_parallel.tensor.results import wrap_outputs
 from hyper_parallel.tensor.storage import mark_copy, storage_of
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.write import after_write, assign, before_write
@@ -25,21 +27,30 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Decision:
     """Everything about a call that its cache key fixes: the moves, each hosted rank's kernel, the output layouts."""
 
-    def __init__(self, op: Any, func: Kernel, choice: Choice, written: Sequence[int]) -> None:
-        self.layouts, self.outputs, self.written = choice.layouts, choice.verdict.outputs, written
+    def __init__(
+        self, op: Any, func: Kernel, arguments: Arguments, operands: list[DTensor], writes: tuple[int, ...]
+    ) -> None:
+        specs = [operand._spec for operand in operands]
+        _check_one_framework(op.op_name, operands)
+        self.mesh = common_mesh(specs)
+        self.written = _operand_numbers(arguments[0], writes)
+        choice = choose(op, specs, _describer(op, arguments, operands), self.written)
+        self.layouts, self.outputs = choice.layouts, choice.verdict.outputs
+        self.moves = [position for position, spec in enumerate(specs) if spec.layout != choice.layouts[position]]
         self.why = Why(op.op_name, choice.reason)
-        self.ranks = hosted(self.layouts[0].mesh)
-        if not self.ranks:
-            raise outside_mesh(op.op_name, self.layouts[0].mesh)
-        self.kernels = []
+        self.ranks = _members(op.op_name, self.layouts[0].mesh)
+        self.kernels: list[Kernel] = []
         for rank in self.ranks if self.outputs is not None else ():
             with acting_as(rank):
                 self.kernels.append(
                     op.get_expand_impl(func, choice.verdict.result, choice.verdict.cache_values) or func
                 )
+        self.is_new = True
+        self.shortcut: shortcut.Shortcut | None = None
 
 
 decisions: BoundedCache[Decision] = BoundedCache(8192)
+_recent = decisions.recent
 
 
 def dispatch(op: Any, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], writes: tuple[int, ...] = ()) -> Any:
@@ -47,33 +58,54 @@ def dispatch(op: Any, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
 
     A call that writes returns its first written argument.
     """
+    keys = op._argument_keys
+    if keys is None:
+        return _run(op, func, args, kwargs, writes, None)
+    # The op has the default `preprocess`, so its key and local arguments can be had in one pass without calling it.
+    key, local = [op, func, writes], []
+    for arg in args:
+        if isinstance(arg, DTensor):
+            key.append(arg._spec)
+            local.append(arg._shards[0])
+        else:
+            key.append(keys[type(arg)](arg))
+            local.append(arg)
+    if kwargs:
+        key.append(keys[dict](kwargs))
+    decision = _recent.get(tuple(key))
+    if decision is not None and decision.shortcut is not None:
+        return decision.shortcut(args, local, kwargs)
+    return _run(op, func, args, kwargs, writes, tuple(key))
+
+
+def _run(
+    op: Any, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], writes: tuple[int, ...], key: Hashable | None
+) -> Any:
     given = tree.leaves((args, kwargs), is_tensor)
     specs = [tensor._spec for tensor in given if isinstance(tensor, DTensor)]
     if not specs:
         return func(*args, **kwargs)
-    mesh, xp = common_mesh(specs), specs[0].xp
-    operands = [tensor if isinstance(tensor, DTensor) else replicated(tensor, mesh, op.op_name) for tensor in given]
-    arguments = tree.replace_leaves((args, kwargs), operands, is_tensor)
-    decision = _decision(op, func, arguments, operands, writes)
+    operands, arguments = given, (args, kwargs)
+    if len(specs) < len(given):
+        mesh = common_mesh(specs)
+        operands = [tensor if isinstance(tensor, DTensor) else replicated(tensor, mesh, op.op_name) for tensor in given]
+        arguments = tree.replace_leaves(arguments, operands, is_tensor)
+    key = key or _custom_key(op, func, arguments, operands, writes)
+    decision = decisions.get(key) or decisions.put(key, Decision(op, func, arguments, operands, writes))
 
-    inputs = list(operands)
-    for position, (operand, layout) in enumerate(zip(operands, decision.layouts)):
-        is_plain = operand is not given[position]
-        if is_plain or operand._spec.layout != layout:
-            own = position in decision.written or (op.returns_view and position == 0)
-            inputs[position] = moved(operand, layout, decision.why, own)
-    arguments = tree.replace_leaves(arguments, inputs, is_tensor)
-    if op.returns_view and inputs[0] is not given[0] and isinstance(given[0], DTensor):
-        _mark_moved_view(op, inputs[0], given[0])
+    inputs = _moved_inputs(op, decision, given, operands)
+    if inputs is not operands:
+        arguments = tree.replace_leaves(arguments, inputs, is_tensor)
     for position in decision.written:
         before_write(operands[position])
-
     if decision.outputs is None:
         result = run_phases(op.op_name, op.phases, func, *arguments[0], **arguments[1])
     else:
         results = _run_kernels(op, decision, arguments)
-        result = None if writes else _wrap_results(op, xp, results, decision.outputs, inputs)
-
+        result = None if writes else _wrap_results(op, results, decision.outputs, inputs)
+        if decision.is_new and inputs is operands:
+            decision.shortcut = _shortcut(op, decision, args, given, writes, results[0], result)
+        decision.is_new = False
     for position in decision.written:
         if inputs[position] is given[position]:
             after_write(inputs[position])
@@ -91,39 +123,57 @@ def run_phases(name: str, phases: Kernel, *args: Any, **kwargs: Any) -> Any:
         enclosing_op.reset(token)
 
 
-def _decision(
+def _custom_key(
     op: Any, func: Kernel, arguments: Arguments, operands: list[DTensor], writes: tuple[int, ...]
-) -> Decision:
+) -> Hashable:
     specs = [operand._spec for operand in operands]
     mesh = common_mesh(specs)
-    ranks = hosted(mesh)
-    if not ranks:
-        raise outside_mesh(op.op_name, mesh)
+    if all(spec.layout.mesh == mesh for spec in specs):
+        with acting_as(_members(op.op_name, mesh)[0]):
+            cache_values = op.preprocess(*arguments)[2]
+    else:
+        cache_values = _describer(op, arguments, operands)(tuple(Layout.replicated(mesh, s.shape) for s in specs))
+    return op, func, writes, CACHE_VALUE_KEYS.of(cache_values), *specs
+
+
+def _describer(op: Any, arguments: Arguments, operands: list[DTensor]) -> Callable[[Layouts], Any]:
+    """The function that gives the op's cache_values as they would be, were its operands in other layouts."""
+    if op._argument_keys is not None:
+        call = describe(*arguments, op._scalars)
+        own = tuple(spec.layout for spec in call.tensors)
+        return lambda layouts: call if layouts == own else call.with_tensors(map(_respecified, operands, layouts))
 
     def described(layouts: Layouts) -> Any:
-        """The op's cache_values, were its operands in `layouts`."""
-        stand_ins = [
-            operand if layout == operand._spec.layout else _stand_in(operand, layout, ranks[0])
-            for operand, layout in zip(operands, layouts)
-        ]
-        with acting_as(ranks[0]):
+        rank = _members(op.op_name, layouts[0].mesh)[0]
+        stand_ins = [_stand_in(operand, layout, rank) for operand, layout in zip(operands, layouts)]
+        with acting_as(rank):
             return op.preprocess(*tree.replace_leaves(arguments, stand_ins, is_tensor))[2]
 
-    on_one_mesh = all(spec.layout.mesh == mesh for spec in specs)
-    layouts = tuple(spec.layout if on_one_mesh else Layout.replicated(mesh, spec.shape) for spec in specs)
-    key = (op, func, writes, cache_key(described(layouts)), *specs)
-    decision = decisions.get(key)
-    if decision is None:
-        _check_one_framework(op.op_name, operands)
-        counts = [len(tree.leaves(arg, is_tensor)) for arg in arguments[0]]
-        written = [sum(counts[:arg]) + i for arg in writes for i in range(counts[arg])]
-        decision = decisions.put(key, Decision(op, func, choose(op, specs, described, written), written))
-    return decision
+    return described
+
+
+def _respecified(tensor: DTensor, layout: Layout) -> Any:
+    return tensor._spec.with_layout(layout)
 
 
 def _stand_in(tensor: DTensor, layout: Layout, rank: int) -> DTensor:
-    xp = tensor._spec.xp
-    return wrap(xp, [xp.blank(layout.local_shape(rank), tensor._shards[0])], layout)
+    spec = tensor._spec
+    if layout == spec.layout:
+        return tensor
+    return wrap(spec.xp, [spec.xp.blank(layout.local_shape(rank), tensor._shards[0])], layout)
+
+
+def _members(name: str, mesh: DeviceMesh) -> tuple[int, ...]:
+    ranks = hosted(mesh)
+    if not ranks:
+        raise outside_mesh(name, mesh)
+    return ranks
+
+
+def _operand_numbers(args: tuple[Any, ...], positions: Sequence[int]) -> list[int]:
+    """The places, among all tensor operands, of those in the arguments at `positions`."""
+    counts = [len(tree.leaves(arg, is_tensor)) for arg in args] if positions else []
+    return [sum(counts[:position]) + i for position in positions for i in range(counts[position])]
 
 
 def _check_one_framework(name: str, operands: list[DTensor]) -> None:
@@ -132,13 +182,19 @@ def _check_one_framework(name: str, operands: list[DTensor]) -> None:
         raise TypeError(f"{name} got tensors of {' and '.join(frameworks)}. Convert them to one framework.")
 
 
-def _run_kernels(op: Any, decision: Decision, arguments: Arguments) -> list[Any]:
-    results = []
-    for rank, kernel in zip(decision.ranks, decision.kernels):
-        with acting_as(rank):
-            local_args, local_kwargs, _ = op.preprocess(*arguments)
-            results.append(kernel(*local_args, **local_kwargs))
-    return results
+def _moved_inputs(op: Any, decision: Decision, given: list[Any], operands: list[DTensor]) -> list[DTensor]:
+    """The tensors that the kernel runs on, which is `operands` itself if none of them changes."""
+    # What the op writes or returns a view of needs storage of its own, unless it is the user's tensor.
+    owned = [*decision.written, 0] if op.returns_view else decision.written
+    changing = {*decision.moves, *(position for position in owned if operands[position] is not given[position])}
+    if not changing:
+        return operands
+    inputs = list(operands)
+    for position in sorted(changing):
+        inputs[position] = moved(operands[position], decision.layouts[position], decision.why, position in owned)
+    if op.returns_view and 0 in changing and isinstance(given[0], DTensor):
+        _mark_moved_view(op, inputs[0], given[0])
+    return inputs
 
 
 def _mark_moved_view(op: Any, copy: DTensor, base: DTensor) -> None:
@@ -150,7 +206,19 @@ def _mark_moved_view(op: Any, copy: DTensor, base: DTensor) -> None:
     mark_copy(copy, base, op.op_name, write_back if op.always_aliases else None)
 
 
-def _wrap_results(op: Any, xp: Framework, results: list[Any], layouts: Layouts, inputs: list[DTensor]) -> Any:
+def _run_kernels(op: Any, decision: Decision, arguments: Arguments) -> list[Any]:
+    results = []
+    for rank, kernel in zip(decision.ranks, decision.kernels):
+        with acting_as(rank):
+            if op._argument_keys is None:
+                local_args, local_kwargs, _ = op.preprocess(*arguments)
+            else:
+                local_args, local_kwargs = tree.map_leaves(DTensor.to_local, arguments, is_dtensor)
+            results.append(kernel(*local_args, **local_kwargs))
+    return results
+
+
+def _wrap_results(op: Any, results: list[Any], layouts: Layouts, inputs: list[DTensor]) -> Any:
     outputs = wrap_outputs(op.op_name, results, layouts, () if op.returns_view else inputs)
     if op.returns_view:
         for output in tree.leaves(outputs, is_dtensor):
@@ -158,24 +226,35 @@ def _wrap_results(op: Any, xp: Framework, results: list[Any], layouts: Layouts, 
     return outputs
 
 
-def wrap_outputs(name: str, results: list[Any], layouts: Sequence[Layout], inputs: Sequence[DTensor]) -> Any:
-    """What each hosted rank's kernel returned, as one result whose tensors are distributed and alias no `inputs`."""
-    arrays = [tree.leaves(result, is_array) for result in results]
-    for found in arrays:
-        if len(found) != len(layouts):
-            raise LayoutError(
-                f"{name} returned {len(found)} tensors, but {len(layouts)} output layouts were declared. "
-                "Declare one layout for each tensor."
-            )
-    outputs = []
-    for layout, column in zip(layouts, zip(*arrays)):
-        xp = framework_of(column[0])
-        shards = [_apart(xp, xp.adopt(shard), index, inputs) for index, shard in enumerate(column)]
-        if len({id(shard) for shard in shards}) < len(shards):
-            shards = unshared(xp, shards)
-        outputs.append(wrap(xp, shards, fitted(layout, shards, name)))
-    return tree.replace_leaves(results[0], outputs, is_array)
+def _shortcut(
+    op: Any, decision: Decision, args: tuple[Any, ...], given: list[Any], writes: tuple[int, ...], raw: Any, result: Any
+) -> shortcut.Shortcut | None:
+    """The closure for later calls, if this first one, whose kernel returned `raw`, did nothing but run the kernel."""
+    [kernel, *others], layouts = decision.kernels, decision.outputs or ()
+    tensors = list(filter(is_dtensor, given))
+    xp = tensors[0]._spec.xp
+    tracks_plain = any(xp.needs_grad(tensor) for tensor in given if not is_dtensor(tensor))
+    if others or op._argument_keys is None or tracks_plain or any(layout.shape is None for layout in layouts):
+        return None
+    if sum(map(is_dtensor, args)) < len(tensors):
+        kernel = _unwrapping(kernel)
+    if writes:
+        return shortcut.writing(kernel, writes[0]) if len(writes) == 1 and is_dtensor(args[writes[0]]) else None
+    several = type(raw) in (tuple, list) and all(map(is_array, raw))
+    if not several and not is_array(raw):
+        return None
+    for shard, output in zip(raw, result) if several else [(raw, result)]:
+        if output._shards[0] is not shard and isinstance(shard, type(output._shards[0])):
+            return None  # it aliased an input, and had to be copied
+    compute = shortcut.computing_several(xp, kernel, layouts) if several else shortcut.computing(xp, kernel, layouts[0])
+    return shortcut.viewing(compute, several) if op.returns_view else compute
 
 
-def _apart(xp: Framework, shard: Array, index: int, inputs: Sequence[DTensor]) -> Array:
-    return xp.clone(shard) if any(xp.shares_memory(shard, tensor._shards[index]) for tensor in inputs) else shard
+def _unwrapping(kernel: Kernel) -> Kernel:
+    """`kernel` for calls with tensors in lists or keywords, where `dispatch` does not look."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree.map_leaves(lambda tensor: tensor._shards[0], (args, kwargs), is_dtensor)
+        return kernel(*args, **kwargs)
+
+    return run

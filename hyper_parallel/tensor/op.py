@@ -11,6 +11,7 @@ from hyper_parallel.tensor import registry
 from hyper_parallel.tensor.describe import FRACTIONAL, describe, is_tensor
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor
+from hyper_parallel.tensor.keys import argument_keys
 
 InferResult = tuple[tuple[Layout, ...], Any]
 
@@ -42,6 +43,8 @@ class DistributedOp:
         self.op_name = op_name
         self._func = func
         self._functions: dict[Framework, Kernel] = {}
+        has_default_preprocess = type(self).preprocess is DistributedOp.preprocess
+        self._argument_keys = argument_keys(self._scalars) if has_default_preprocess else None
         registry.register(op_name, self)
 
     def preprocess(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
