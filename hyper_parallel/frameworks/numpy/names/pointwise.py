@@ -1,20 +1,178 @@
 """Pointwise ops in NumPy."""
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from hyper_parallel.frameworks.numpy.tensor import FRAMEWORK, ROUTER
+from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.ops import pointwise
-from hyper_parallel.tensor.dispatch import dispatch
+from hyper_parallel.ops.pointwise import NONLINEAR, Pointwise
+from hyper_parallel.tensor.dispatch import Kernel, dispatch
+from hyper_parallel.tensor.dtensor import DTensor, settled
+from hyper_parallel.tensor.strict import Why
 
-FRAMEWORK.local.where = np.where
-for _name, _ufunc in {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "neg": np.negative,
-    "exp": np.exp,
+_SAME_NAME = """
+    abs add angle cbrt ceil copysign cos cosh deg2rad divmod exp exp2 expm1 float_power floor floor_divide fmax fmin
+    fmod frexp gcd heaviside hypot i0 isclose isfinite isinf isnan isneginf isposinf isreal lcm ldexp log log10 log1p
+    log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor bitwise_and bitwise_or bitwise_xor
+    maximum minimum modf nextafter positive rad2deg reciprocal remainder round sign signbit sin sinc sinh spacing sqrt
+    square tan tanh trunc
+"""
+_RENAMED = {
+    **{name: f"arc{name[1:]}" for name in ("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh")},
+    **{"eq": "equal", "ne": "not_equal", "ge": "greater_equal", "gt": "greater", "le": "less_equal", "lt": "less"},
+    **{"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "pow": "power", "clamp": "clip"},
+    **{"bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift", "bitwise_not": "invert"},
+    "conj_physical": "conjugate",
+}
+_SYNONYMS: dict[str, tuple[Any, ...]] = {
+    "abs": (np.fabs,),
+    "clamp": ("clip",),
+    "deg2rad": (np.radians,),
+    "isreal": (np.iscomplex,),
+    "rad2deg": (np.degrees,),
+    "round": (np.around, np.rint, "round"),
+    "trunc": (np.fix,),
+}
+_NOT_ARRAYS = (DTensor, np.ndarray, np.generic, int, float, complex, str, type, np.dtype, type(None))
+
+
+def as_operand(value: Any) -> Any:
+    """A list or another array-like as an array, so that it is sharded with the other operands."""
+    return value if isinstance(value, _NOT_ARRAYS) else np.asarray(value)
+
+
+def _type_is_safe(x: DTensor, args: tuple[Any, ...]) -> bool:
+    """Whether a pending operand keeps its type. NumPy 1 promotes by a scalar's value, which only one rank counts."""
+    shard = x._shards[0]
+    if not shard.ndim and x._spec.dtype.is_inexact:
+        return True
+    scalars = [
+        arg._shards[0] if isinstance(arg, DTensor) else arg
+        for arg in args
+        if not getattr(arg, "ndim", 0) and not (isinstance(arg, DTensor) and arg.layout.pending)
+    ]
+    return bool(np.result_type(shard, *scalars) == shard.dtype)
+
+
+def _safe_operands(op: Pointwise, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(
+        settled(x, Why(op.op_name, f"{op.op_name} promotes {x._spec!r} to another type"))
+        if isinstance(x, DTensor) and x._spec.layout.pending and not _type_is_safe(x, args)
+        else x
+        for x in args
+    )
+
+
+@functools.cache
+def _into_first(func: Kernel) -> Kernel:
+    return lambda out, *args, **kwargs: func(*args, out=out, **kwargs)
+
+
+def _adapter(op: Pointwise) -> Adapter:
+    passes_pending = op.linearity != NONLINEAR
+
+    def adapter(func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(as_operand, args))
+        if not kwargs:
+            return dispatch(op, func, _safe_operands(op, args) if passes_pending else args, kwargs)
+        out = kwargs.pop("out", None)  # only beside `where`, which leaves the rest of `out` as it is
+        kwargs = {name: value if name == "signature" else as_operand(value) for name, value in kwargs.items()}
+        if out is None:
+            return dispatch(op, func, args, kwargs)
+        outs = out if isinstance(out, tuple) else (out,)
+        return dispatch(op, _into_first(func), (*outs, *args), kwargs, (0,)) if len(outs) == 1 else NotImplemented
+
+    return adapter
+
+
+def _without_positional_out(adapter: Adapter, position: int) -> Adapter:
+    """For functions that are no ufuncs, whose `out` may arrive by position."""
+
+    def checked(func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+        return adapter(func, *args, **kwargs) if len(args) <= position or args[position] is None else NotImplemented
+
+    return checked
+
+
+_OUT_POSITIONS = {"clamp": 3, "round": 2, "trunc": 1, "isneginf": 1, "isposinf": 1}
+for _name, _own in {**{name: name for name in _SAME_NAME.split()}, **_RENAMED}.items():
+    _op, _function = getattr(pointwise, _name), getattr(np, _own)
+    _route = _without_positional_out(_adapter(_op), _OUT_POSITIONS[_name]) if _name in _OUT_POSITIONS else _adapter(_op)
+    ROUTER.local(_op)(_function)
+    ROUTER.route(_function, *_SYNONYMS.get(_name, ()))(_route)
+
+for _name, _function in {
+    "cast": FRAMEWORK.cast,
+    "clamp_max": np.minimum,
+    "clamp_min": np.maximum,
+    "clone": np.copy,
+    "detach": np.asarray,
+    "imag": np.imag,
+    "masked_fill": lambda x, mask, value: np.where(mask, np.asarray(value, x.dtype), x),
+    "nan_to_num": np.nan_to_num,
+    "real": np.real,
+    "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+    "where": np.where,
 }.items():
-    _op = getattr(pointwise, _name)
-    ROUTER.local(_op)(_ufunc)
-    ROUTER.route(_ufunc)(lambda func, *args, _op=_op: dispatch(_op, func, args, {}))
+    ROUTER.local(getattr(pointwise, _name))(_function)
+
+_where, _nan_to_num = _adapter(pointwise.where), _adapter(pointwise.nan_to_num)
+
+
+@ROUTER.route(np.where)
+def _route_where(func: Kernel, condition: Any, *values: Any) -> Any:
+    return _where(func, condition, *values) if values else np.nonzero(condition)
+
+
+@ROUTER.route(np.nan_to_num)
+def _route_nan_to_num(func: Kernel, x: Any, copy: bool = True, *values: Any, **named: Any) -> Any:
+    if copy:
+        return _nan_to_num(func, x, True, *values, **named)
+    return dispatch(pointwise.nan_to_num, func, (x, False, *values), named, (0,))
+
+
+@ROUTER.route(np.real, "real")
+def _route_real(_: Kernel, val: DTensor) -> Any:
+    return pointwise.real(val) if val._spec.dtype.kind == "c" else val
+
+
+@ROUTER.route(np.imag, "imag")
+def _route_imag(_: Kernel, val: DTensor) -> Any:
+    return pointwise.imag(val) if val._spec.dtype.kind == "c" else np.zeros_like(val)
+
+
+@ROUTER.route("conj", "conjugate")
+def _route_conj(_: Kernel, a: DTensor) -> Any:
+    return pointwise.conj_physical(a) if a._spec.dtype.kind == "c" else a
+
+
+@ROUTER.route(np.copy, "copy")
+def _route_copy(func: Kernel, a: DTensor, *args: Any, **kwargs: Any) -> Any:
+    return dispatch(pointwise.clone, func, (a, *args), kwargs)
+
+
+@ROUTER.route("astype", *([np.astype] if hasattr(np, "astype") else []))
+def _route_astype(
+    _: Kernel, a: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+) -> Any:
+    probe = np.empty(0, a.dtype).astype(dtype, casting=casting)
+    target = FRAMEWORK.dtype(probe)
+    if target.kind == "?" or not probe.dtype.isnative:
+        return NotImplemented
+    return pointwise.clone(a) if copy and target == a._spec.dtype else pointwise.cast(a, target)
+
+
+@ROUTER.route(np.allclose)
+def _route_allclose(_: Kernel, a: Any, b: Any, *args: Any, **kwargs: Any) -> bool:
+    return bool(np.isclose(a, b, *args, **kwargs).all())
+
+
+@ROUTER.route(np.array_equal)
+def _route_array_equal(_: Kernel, a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    a, b = (x if isinstance(x, DTensor) else np.asarray(x) for x in (a1, a2))
+    if a.shape != b.shape:
+        return False
+    return bool((((a == b) | ((a != a) & (b != b))) if equal_nan else a == b).all())

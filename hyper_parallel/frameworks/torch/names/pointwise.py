@@ -1,16 +1,198 @@
 """Pointwise ops in PyTorch."""
 
-import torch
+import functools
+from collections.abc import Iterable
+from typing import Any
 
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hyper_parallel.base.dtypes import DType
+from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import pointwise
-from hyper_parallel.tensor.dispatch import dispatch
+from hyper_parallel.tensor.dispatch import Kernel, dispatch
+from hyper_parallel.tensor.dtensor import DTensor
 
-FRAMEWORK.local.where = torch.where
-for _name in ("add", "sub", "mul", "div", "neg", "exp"):
-    _op = getattr(pointwise, _name)
-    ROUTER.local(_op)(getattr(torch, _name))
-    ROUTER.route(getattr(torch, _name), getattr(torch.Tensor, _name))(
-        lambda func, *args, _op=_op: dispatch(_op, func, args, {})
-    )
-    ROUTER.route(getattr(torch.Tensor, _name + "_"))(lambda func, *args, _op=_op: dispatch(_op, func, args, {}, (0,)))
+_SYNONYMS = {
+    **{name: f"arc{name[1:]}" for name in ("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh")},
+    **{"eq": "__eq__", "ne": "not_equal __ne__", "ge": "greater_equal __ge__", "gt": "greater __gt__"},
+    **{"le": "less_equal __le__", "lt": "less __lt__", "abs": "absolute __abs__", "neg": "negative __neg__"},
+    **{f"bitwise_{name}": f"__{name}__ __r{name}__ __i{name}__" for name in ("and", "or", "xor")},
+    "bitwise_left_shift": "__lshift__ __rlshift__ __ilshift__",
+    "bitwise_right_shift": "__rshift__ __rrshift__ __irshift__",
+    "bitwise_not": "__invert__",
+    "add": "__add__ __radd__ __iadd__",
+    "sub": "subtract __sub__ __isub__",
+    "rsub": "__rsub__",
+    "mul": "multiply __mul__ __rmul__ __imul__",
+    "div": "divide true_divide __truediv__ __itruediv__ __div__ __idiv__",
+    "floor_divide": "__floordiv__ __rfloordiv__ __ifloordiv__",
+    "remainder": "__mod__ __rmod__ __imod__",
+    "pow": "__pow__ __rpow__ __ipow__",
+    **{"clamp": "clip", "trunc": "fix", "sigmoid": "expit", "digamma": "psi", "lgamma": "gammaln"},
+    **{"igamma": "gammainc", "igammac": "gammaincc", "mvlgamma": "multigammaln"},
+}
+_HOMES = (torch, torch.special, functional, Tensor)
+
+
+def _functions(names: Iterable[str]) -> list[Kernel]:
+    found = (getattr(home, name, None) for name in names for home in _HOMES)
+    return list(dict.fromkeys(filter(callable, found)))
+
+
+def _register(op: Any, adapter: Adapter, in_place: Adapter) -> None:
+    """Route every function, method and operator that has the op's name or a synonym, with its in-place form."""
+    names = [op.op_name, *_SYNONYMS.get(op.op_name, "").split()]
+    writing = [name for name in names if name.startswith("__i") and name != "__invert__"]
+    functions = _functions(name for name in names if name not in writing)
+    if functions:
+        ROUTER.local(op)(functions[0])
+        ROUTER.route(*functions)(adapter)
+        ROUTER.route(*_functions([*writing, *(f"{name}_" for name in names)]))(in_place)
+
+
+def _any_arguments(op: Any, writes: tuple[int, ...]) -> Adapter:
+    """For an op that treats all its arguments alike, wherever they stand."""
+
+    def adapter(func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+        if writes or (kwargs and kwargs.get("inplace")):
+            return dispatch(op, func, args or (kwargs.pop("input"),), kwargs, (0,))
+        return dispatch(op, func, args, kwargs)
+
+    return adapter
+
+
+def _two_operands(op: Any, writes: tuple[int, ...]) -> Adapter:
+    """For an op whose linearity goes by the positions of its operands."""
+
+    def adapter(func: Kernel, /, input: Any, other: Any, **kwargs: Any) -> Any:
+        if kwargs and kwargs.get("rounding_mode", "") is None:
+            del kwargs["rounding_mode"]
+        return dispatch(op, func, (input, other), kwargs, writes)
+
+    return adapter
+
+
+def _masked_fill(op: Any, writes: tuple[int, ...]) -> Adapter:
+    return lambda func, /, input, mask, value: dispatch(op, func, (input, mask, value), {}, writes)
+
+
+for _make, _ops in {
+    _any_arguments: (*pointwise.NONLINEAR_OPS.values(), pointwise.neg, pointwise.frexp),
+    _two_operands: [getattr(pointwise, name) for name in ("add", "sub", "rsub", "mul", "div", "maximum", "minimum")],
+    _masked_fill: (pointwise.masked_fill,),
+}.items():
+    for _op in _ops:
+        _register(_op, _make(_op, ()), _make(_op, (0,)))
+
+for _name in ("where", "prelu", "clone", "detach", "positive", "conj", "conj_physical", "real", "imag"):
+    ROUTER.local(getattr(pointwise, _name))(getattr(torch, _name))
+ROUTER.route(Tensor.conj_physical_, torch.conj_physical_)(_any_arguments(pointwise.conj_physical, (0,)))
+
+
+def _divided_into(other: Any, x: Tensor) -> Tensor:
+    return x.__rtruediv__(other)
+
+
+@ROUTER.route(Tensor.__rtruediv__)
+def _route_reflected_div(_: Kernel, x: Tensor, other: Any) -> Any:
+    return dispatch(pointwise.div, _divided_into, (other, x), {})
+
+
+@ROUTER.route(torch.where)
+def _route_where(func: Kernel, condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    if input is None and other is None:
+        return torch.nonzero(condition, as_tuple=True)
+    return dispatch(pointwise.where, func, (condition, input, other), {})
+
+
+@ROUTER.route(Tensor.where)
+def _route_where_method(_: Kernel, input: Tensor, condition: Tensor, other: Any) -> Any:
+    return pointwise.where(condition, input, other)
+
+
+@ROUTER.route(torch.prelu, Tensor.prelu)
+def _route_prelu(_: Kernel, input: Tensor, weight: Tensor) -> Any:
+    return pointwise.prelu(input, weight)
+
+
+@ROUTER.route(torch.equal, Tensor.equal)
+def _route_equal(_: Kernel, input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and bool(torch.eq(input, other).all())
+
+
+@ROUTER.route(torch.allclose, Tensor.allclose)
+def _route_allclose(_: Kernel, input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return bool(torch.isclose(input, other, *args, **kwargs).all())
+
+
+# Copies, aliases and casts. Where PyTorch returns its input, so do these.
+
+
+@ROUTER.route(torch.clone, Tensor.clone)
+def _route_clone(func: Kernel, input: Tensor, **kwargs: Any) -> Any:
+    return dispatch(pointwise.clone, func, (input,), kwargs)
+
+
+@ROUTER.route(torch.detach, Tensor.detach)
+def _route_detach(_: Kernel, input: Tensor) -> Any:
+    return pointwise.detach(input)
+
+
+def _probe(x: Tensor) -> Tensor:
+    """A plain tensor with no elements, on which a call shows its errors and its result's type and device."""
+    return x._shards[0].new_empty(0) if isinstance(x, DTensor) else x.new_empty(0)
+
+
+def _on_complex_only(op: Any) -> Adapter:
+    def adapter(func: Kernel, input: Tensor) -> Any:
+        func(_probe(input))
+        return op(input) if input.is_complex() else input
+
+    return adapter
+
+
+for _op in (pointwise.conj, pointwise.conj_physical):
+    ROUTER.route(*_functions([_op.op_name]))(_on_complex_only(_op))
+for _op in (pointwise.real, pointwise.imag):
+    ROUTER.route(getattr(torch, _op.op_name), getattr(Tensor, _op.op_name).__get__)(_on_complex_only(_op))
+
+
+@ROUTER.route(*_functions(["positive", "__pos__"]))
+def _route_positive(func: Kernel, input: Tensor) -> Tensor:
+    func(_probe(input))
+    return input
+
+
+@ROUTER.route(*_functions(["resolve_conj", "resolve_neg"]))
+def _route_resolve(func: Kernel, input: Any) -> Any:
+    shard = input._shards[0]
+    is_lazy = shard.is_conj() if func.__name__ == "resolve_conj" else shard.is_neg()
+    return pointwise.clone(input) if is_lazy else input
+
+
+@ROUTER.local(pointwise.cast)
+def _cast(x: Tensor, dtype: DType, **options: Any) -> Tensor:
+    return x.to(dtype=getattr(torch, dtype.name), **options)
+
+
+_CONVERSIONS = "to type_as cpu cuda bfloat16 bool byte cdouble cfloat char double float half int long short"
+
+
+@ROUTER.route(*(getattr(Tensor, name) for name in _CONVERSIONS.split()))
+def _route_conversion(func: Kernel, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    memory_format = kwargs.pop("memory_format", torch.preserve_format)
+    stand_in = functools.partial(map, lambda arg: _probe(arg) if isinstance(arg, Tensor) else arg)
+    probe = _probe(x)
+    wanted = func(probe, *stand_in(args), **dict(zip(kwargs, stand_in(kwargs.values()))))
+    if wanted is probe and memory_format == torch.preserve_format:
+        return x
+    options = {"device": wanted.device, "memory_format": memory_format, "copy": True}
+    return dispatch(pointwise.cast, _cast, (x, FRAMEWORK.dtype(wanted)), options)
+
+
+@ROUTER.route(Tensor.type)
+def _route_type(func: Kernel, x: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return _probe(x).type() if dtype is None else _route_conversion(func, x, dtype, *args, **kwargs)
