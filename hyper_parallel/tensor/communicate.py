@@ -1,18 +1,22 @@
 """The one gate through which every collective passes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
 from hyper_parallel.base.errors import LayoutError
-from hyper_parallel.base.framework import Array, Framework, framework_named
+from hyper_parallel.base.framework import Array, Framework, framework_named, framework_of
 from hyper_parallel.layout.acting import acting_rank
 from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.trace import active_traces, record_collective
 from hyper_parallel.transport.base import Collective, Post
-from hyper_parallel.transport.world import current_transport
+from hyper_parallel.transport.checking import by_rank
+from hyper_parallel.transport.errors import CollectiveError
+from hyper_parallel.transport.process import share_json
+from hyper_parallel.transport.world import current_transport, refreshed_transport
 
 enclosing_op: ContextVar[str | None] = ContextVar("enclosing_op", default=None)
 """The op that the user called, while it runs as phases of other ops."""
@@ -21,6 +25,11 @@ enclosing_op: ContextVar[str | None] = ContextVar("enclosing_op", default=None)
 def hosted(mesh: DeviceMesh) -> tuple[int, ...]:
     """The ranks of `mesh` whose shards this process holds, in the order of a tensor's shards."""
     return current_transport().hosted(mesh)
+
+
+def open_mesh(mesh: DeviceMesh, whole_job: bool) -> None:
+    """Join the job, and refuse a mesh that does not fit it. With `whole_job`, the mesh must have all its ranks."""
+    refreshed_transport().open(mesh, whole_job)
 
 
 def communicate(collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
@@ -51,3 +60,41 @@ def share_numbers(mesh: DeviceMesh, rows: Sequence[Sequence[int]], why: Why) -> 
     collective = Collective("all_gather", mesh.mesh_dim_names, ranks * (ranks - 1) * width, why.op, why.reason)
     table: np.ndarray = communicate(collective, framework_named("numpy"), posts)[0]
     return table.reshape(ranks, width)
+
+
+def share_values(ranks: tuple[int, ...], value: Any, why: Why) -> list[Any]:
+    """A value that JSON can carry from each process among `ranks`. A simulation is one process, and gets one.
+
+    This is how processes keep in step, and no tensor moves, so traces leave it out and stay the same as simulated.
+    """
+    transport = current_transport()
+    rank = transport.rank
+    if rank is None or len(ranks) == 1:
+        return [value]
+
+    def all_gather(post: Post) -> np.ndarray:
+        collective = Collective("all_gather", (), (len(ranks) - 1) * sum(post.receive_counts), why.op, why.reason)
+        return transport.run(collective, framework_named("numpy"), [post])[0]
+
+    return share_json(all_gather, rank, ranks, value)
+
+
+def check_replicas(mesh: DeviceMesh, tensors: Mapping[str, Array], op: str) -> None:
+    """Raise on all ranks of `mesh` unless they hold the same plain `tensors`. A simulation has nothing to compare."""
+    if current_transport().rank not in mesh or mesh.size() == 1:
+        return
+    summaries = {name: _summary(tensor) for name, tensor in tensors.items()}
+    rows = share_values(tuple(sorted(mesh.rank_list)), summaries, Why(op, "ranks compare their plain tensors"))
+    differing = [name for name in {n: None for row in rows for n in row} if len({row.get(name) for row in rows}) > 1]
+    if differing:
+        more = f" (and {len(differing) - 1} more)" if len(differing) > 1 else ""
+        held = by_rank(zip(sorted(mesh.rank_list), (row.get(differing[0], "missing") for row in rows)))
+        raise CollectiveError(
+            f"{op} takes a plain tensor to be the same on all ranks, but {differing[0]}{more} differs:\n{held}\n"
+            "Seed all ranks alike with hp.manual_seed, or build a tensor from different parts with DTensor.from_local."
+        )
+
+
+def _summary(tensor: Array) -> str:
+    xp = framework_of(tensor)
+    return f"{xp.dtype(tensor)}{list(tensor.shape)} with checksum {xp.checksum(tensor):08x}"

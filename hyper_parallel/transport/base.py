@@ -27,10 +27,11 @@ class Collective(NamedTuple):
     all_reduce       its buffer                                     the reduction of the group's buffers
     reduce_scatter   ``send_counts[i]`` elements for member ``i``   the reduction of the parts meant for it
     all_gather       its buffer to every member                     ``receive_counts[i]`` elements from member ``i``
+    broadcast        likewise, but only the root's has elements     likewise
     any other        ``send_counts[i]`` elements to member ``i``    ``receive_counts[i]`` elements from member ``i``
     ================ ============================================== ================================================
 
-    The other kinds (all_to_all, permute, broadcast, scatter, gather) name patterns of that last, general exchange.
+    The other kinds (all_to_all, permute, scatter, gather) name patterns of that last, general exchange.
     """
 
     kind: str
@@ -39,6 +40,7 @@ class Collective(NamedTuple):
     op: str  # the op or function that the user called
     reason: str
     reduction: str | None = None  # sum, prod, max or min. NaN wins max and min, and bools add as `or`.
+    ranks: tuple[int, ...] = ()  # all that call it together, in whichever group; if empty, a rank's own group
 
 
 class Transport(abc.ABC):
@@ -47,10 +49,15 @@ class Transport(abc.ABC):
     name: str
     rank: int | None = None  # this process's rank, and None if it hosts them all
     world_size: int | None = None
+    checking = False  # whether ranks compare what they do, which only separate processes need
 
     @abc.abstractmethod
     def hosted(self, mesh: DeviceMesh) -> tuple[int, ...]:
         """The ranks of `mesh` whose shards this process holds. Raises if the mesh does not fit the job."""
+
+    def open(self, mesh: DeviceMesh, whole_job: bool) -> None:
+        """Accept a mesh that the user makes, or raise. With `whole_job`, it must have every rank of the job."""
+        self.hosted(mesh)
 
     @abc.abstractmethod
     def run(self, collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:

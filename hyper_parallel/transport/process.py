@@ -1,0 +1,106 @@
+"""What all transports with a process for each rank have in common."""
+
+import abc
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.base.callsite import user_line
+from hyper_parallel.base.errors import LayoutError
+from hyper_parallel.base.framework import Array, Framework, framework_named
+from hyper_parallel.layout.mesh import DeviceMesh
+from hyper_parallel.transport import settings
+from hyper_parallel.transport.base import Collective, Post, Transport
+from hyper_parallel.transport.checking import Intent, compare_intents, named_ranks
+from hyper_parallel.transport.faults import FAULTS, Watchdog
+
+Wait = tuple[Collective, tuple[int, ...], str]
+"""A collective that has started, its group, and the user's line."""
+
+
+class ProcessTransport(Transport):
+    """Hosts one rank. A subclass starts its engine, calls this constructor, and supplies `run_post`."""
+
+    rank: int
+    world_size: int
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        self.timeout, self.checking = settings.timeout(), settings.checking()
+        self._alone = (rank,)
+        self._fitting: tuple[int, ...] = ()  # the rank list checked last
+        self._waits = Watchdog(self.timeout, self._expire).waits
+
+    @abc.abstractmethod
+    def run_post(self, collective: Collective, xp: Framework, post: Post) -> Array:
+        """This rank's result. Only the members of `post.group` are sure to call this. The buffer may be NumPy's."""
+
+    def abort(self, status: int) -> None:
+        """End this process at once, from any thread, in a way that makes the launcher end the others."""
+        os._exit(status)
+
+    def hosted(self, mesh: DeviceMesh) -> tuple[int, ...]:
+        if mesh.rank_list is not self._fitting:
+            if max(mesh.rank_list) >= self.world_size:
+                raise self._misfit(mesh, f"needs {max(mesh.rank_list) + 1}", "use a mesh that fits")
+            self._fitting = mesh.rank_list
+        return self._alone if self.rank in mesh else ()
+
+    def open(self, mesh: DeviceMesh, whole_job: bool) -> None:
+        self.hosted(mesh)
+        if whole_job and mesh.size() != self.world_size:
+            raise self._misfit(mesh, f"has {mesh.size()}", "pass rank_list to leave the others out")
+
+    def _misfit(self, mesh: DeviceMesh, need: str, remedy: str) -> LayoutError:
+        return LayoutError(
+            f"The world size of this job is {self.world_size}, but {mesh} {need} ranks. "
+            f"Start as many ranks as the mesh has, or {remedy}."
+        )
+
+    def run(self, collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
+        [post], thread, where = posts, threading.get_ident(), user_line()
+        self._waits[thread] = (time.monotonic(), (collective, post.group, where))
+        try:
+            if self.checking:
+                ranks = tuple(sorted(collective.ranks or post.group))
+                intent = Intent.of(collective, post, xp.dtype(post.buffer), where)
+                compare_intents(dict(zip(ranks, share_json(self._run_unchecked, self.rank, ranks, intent))))
+            return [self.run_post(collective, xp, post)]
+        finally:
+            del self._waits[thread]
+
+    def _run_unchecked(self, post: Post) -> np.ndarray:
+        received = (len(post.group) - 1) * sum(post.receive_counts)
+        collective = Collective("all_gather", (), received, "HYPER_PARALLEL_CHECK", "ranks compare a collective")
+        return self.run_post(collective, framework_named("numpy"), post)
+
+    def awaited(self) -> str:
+        """The collective that the calling thread is in, for an error message."""
+        return _described(self._waits[threading.get_ident()][1])
+
+    def _expire(self, wait: Wait) -> None:
+        FAULTS.say(
+            f"timed out after {self.timeout:g} s in {_described(wait)}. Some rank is stuck, slow, or doing something "
+            "else. Set HYPER_PARALLEL_CHECK=1 to compare what the ranks call, or raise HYPER_PARALLEL_TIMEOUT."
+        )
+        self.abort(1)
+
+
+def _described(wait: Wait) -> str:
+    collective, group, where = wait
+    over = f" over {', '.join(collective.axes)}" if collective.axes else ""
+    return f"{collective.kind}{over} (the group of {named_ranks(group)}) for {collective.op} at {where}"
+
+
+def share_json(all_gather: Callable[[Post], np.ndarray], rank: int, group: tuple[int, ...], value: Any) -> list[Any]:
+    """Every member's `value`, in the order of `group`. It travels as JSON in int32, which every engine carries."""
+    text = json.dumps(value).encode()
+    words = np.frombuffer(bytearray(text + b" " * (-len(text) % 4)), np.int32)
+    lengths = all_gather(Post(rank, group, np.array([words.size], np.int32), receive_counts=[1] * len(group)))
+    gathered = all_gather(Post(rank, group, words, receive_counts=lengths.tolist()))
+    return [json.loads(part.tobytes()) for part in np.split(gathered, np.cumsum(lengths)[:-1])]
