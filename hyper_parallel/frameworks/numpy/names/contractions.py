@@ -1,0 +1,66 @@
+"""Matrix products in NumPy."""
+
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.frameworks.numpy.tensor import ROUTER
+from hyper_parallel.ops import contractions
+from hyper_parallel.tensor.dispatch import dispatch
+from hyper_parallel.tensor.dtensor import DTensor
+
+ROUTER.local(contractions.matmul)(np.matmul)
+ROUTER.local(contractions.dot)(np.dot)
+ROUTER.local(contractions.outer)(np.outer)
+
+
+def _arrays(*operands: Any) -> list[Any]:
+    return [x if isinstance(x, DTensor) else np.asarray(x) for x in operands]
+
+
+def _flat(*operands: Any) -> tuple[Any, ...]:
+    return tuple(x if x.ndim == 1 else x.reshape(-1) for x in _arrays(*operands))
+
+
+@ROUTER.route(np.matmul, getattr(np.linalg, "matmul", np.matmul))
+def _route_matmul(_: Any, a: Any, b: Any) -> Any:
+    return dispatch(contractions.matmul, np.matmul, (a, b), {})
+
+
+@ROUTER.local(contractions.tensordot)
+def _tensordot(a: np.ndarray, b: np.ndarray, a_dims: tuple[int, ...], b_dims: tuple[int, ...]) -> Any:
+    return np.tensordot(a, b, (a_dims, b_dims))
+
+
+@ROUTER.route(np.tensordot, getattr(np.linalg, "tensordot", np.tensordot))
+def _route_tensordot(_: Any, a: Any, b: Any, axes: Any = 2) -> Any:
+    return contractions.tensordot(*_arrays(a, b), *contractions.paired_dims(axes))
+
+
+@ROUTER.route(np.dot, "dot", np.inner)
+def _route_dot(func: Any, a: Any, b: Any, out: None = None) -> Any:
+    a, b = _arrays(a, b)
+    if not a.ndim or not b.ndim:
+        return a * b
+    return contractions.tensordot(a, b, (-1,), (-1 if func is np.inner or b.ndim == 1 else -2,))
+
+
+@ROUTER.route(np.vdot)
+def _route_vdot(func: Any, a: Any, b: Any) -> Any:
+    return dispatch(contractions.dot, func, _flat(a, b), {})
+
+
+@ROUTER.route(np.outer)
+def _route_outer(_: Any, a: Any, b: Any, out: None = None) -> Any:
+    return contractions.outer(*_flat(a, b))
+
+
+ROUTER.local(contractions.einsum)(np.einsum)
+ROUTER.local(contractions.einsum_view)(np.einsum)
+
+
+@ROUTER.route(np.einsum)
+def _route_einsum(_: Any, equation: Any, *operands: Any, optimize: Any = False, out: None = None) -> Any:
+    if not isinstance(equation, str):
+        return NotImplemented
+    return contractions.einsum_for(equation)(equation, *_arrays(*operands), optimize=optimize)

@@ -1,0 +1,47 @@
+import pytest
+
+import hyper_parallel as hp
+from tests.support.frameworks import F, Tensors, floats
+from tests.support.samples import Sample, verified
+
+
+def convolution(name, *shapes, note="", **options):
+    tensors = [floats(*shape, seed=i) for i, shape in enumerate(shapes)]
+    calls = {"torch": lambda *args: getattr(F, name)(*args, **options)}
+    return Sample("convolution", *tensors, note=f"{name} {note}", limit=12, non_finite=False, **calls)
+
+
+SAMPLES = [
+    convolution("conv1d", (3, 7), (5, 3, 3), padding="same", dilation=2),
+    convolution("conv2d", (2, 3, 5, 4), (5, 3, 2, 3), (5,), stride=(2, 1), padding=1),
+    convolution("conv2d", (2, 6, 4, 4), (9, 2, 2, 2), (9,), note="groups", groups=3, padding="valid"),
+    convolution("conv3d", (2, 3, 3, 2, 3), (3, 1, 2, 1, 2), note="depthwise", groups=3),
+    convolution("conv_transpose1d", (2, 3, 4), (3, 5, 3), (5,), stride=2, padding=1, output_padding=1),
+    convolution("conv_transpose2d", (2, 4, 3, 2), (4, 3, 2, 2), (6,), note="groups", groups=2, dilation=2),
+]
+test_matches_one_device = verified(SAMPLES)
+
+GRID = hp.Layout((2, 2), ("dp", "tp"))
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "groups", "result"),
+    [
+        (None, ("tp", None), 1, GRID("dp", "tp", None)),
+        ("tp", (None, "tp"), 1, GRID("dp", None, None).with_partial("tp")),
+        ("tp", ("tp", None), 2, GRID("dp", "tp", None)),
+    ],
+)
+def test_sharded_batch_and_channels_move_nothing(channels, filters, groups, result):
+    make = Tensors("torch")
+    x = make.distribute(floats(3, 4, 5), GRID("dp", channels, None))
+    weight = make.distribute(floats(6, 4 // groups, 2), GRID(*filters, None))
+    with hp.strict():
+        assert F.conv1d(x, weight, make(floats(6)), groups=groups).layout == result.with_shape((3, 6, 4))
+
+
+@pytest.mark.parametrize(("shape", "options"), [((6, 3, 2), {}), ((6, 4, 9), {}), ((6, 4, 2), {"stride": (1, 1)})])
+def test_bad_shapes_raise_as_on_one_device(shape, options):
+    make = Tensors("torch")
+    with pytest.raises(RuntimeError):
+        F.conv1d(make.distribute(floats(3, 4, 5), GRID("dp", "tp", None)), make(floats(*shape)), **options)
