@@ -1,0 +1,59 @@
+"""Catches the calls that MindSpore would run on a DTensor's shell without calling its hook."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import mindspore as ms
+
+from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore.calls import legacy_function_for
+from hyper_parallel.frameworks.mindspore.tensor import ROUTER, intercept, set_item, value_of
+from hyper_parallel.tensor.dtensor import DTensor
+
+Original = Callable[..., Any]
+
+
+def holds_dtensor(values: Any) -> bool:
+    """Whether a sequence has a DTensor at any depth. This runs for plain calls too, so it is kept short."""
+    for value in values:
+        if isinstance(value, DTensor) or (isinstance(value, (tuple, list)) and holds_dtensor(value)):
+            return True
+    return False
+
+
+def _legacy_op(original: Original, executor: Any, primitive: Any, name: str, args: Any) -> Any:
+    """MindSpore does not look inside a legacy primitive's sequences (`ops.stack`, `ops.addn`)."""
+    if holds_dtensor(args):
+        return ROUTER.call(name, legacy_function_for(name, primitive), tuple(args), {})
+    return original(executor, primitive, name, args)
+
+
+def _get_item(original: Original, x: Any, index: Any) -> Any:
+    if holds_dtensor((index,)):
+        return ROUTER.call("__getitem__", operator.getitem, (x, index), {})
+    return original(x, index)
+
+
+def _set_item(original: Original, x: Any, index: Any, value: Any) -> Any:
+    if holds_dtensor((index, value)):
+        return ROUTER.call("__setitem__", set_item, (x, index, value), {})
+    return original(x, index, value)
+
+
+def _constructor(original: Original, input_data: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """``Tensor(x)`` is the whole value as a plain tensor."""
+    if isinstance(input_data, DTensor):
+        input_data = value_of(input_data, "Tensor")
+    return original(input_data, *args, **kwargs)
+
+
+def install() -> None:
+    if ms.get_context("device_target") == "CPU":
+        # Asynchronous launch reports a kernel's error in some later op, and is far slower around collectives.
+        ms.runtime.launch_blocking()
+    private.catch_plain_operands(intercept, holds_dtensor)
+    private.around("legacy op", _legacy_op)
+    private.around("getitem", _get_item)
+    private.around("setitem", _set_item)
+    private.around("constructor", _constructor)

@@ -1,0 +1,39 @@
+"""A CPU tensor's memory as NumPy sees it.
+
+On CPU, MindSpore drops a write to a strided view without an error, and `asnumpy` copies one. So the library reads
+and writes its buffers through their addresses, which is also several times quicker than launching a kernel.
+"""
+
+import numpy as np
+
+from hyper_parallel.base.framework import Array
+
+
+def on_host(x: Array) -> bool:
+    return bool(x.device == "CPU")
+
+
+class _Memory:
+    """Describes a tensor to NumPy, and keeps its storage alive for as long as the array is."""
+
+    def __init__(self, x: Array, dtype: np.dtype) -> None:
+        self._tensor, self._storage = x, x.untyped_storage()
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": dtype.str,
+            "shape": x.shape,
+            "strides": tuple([step * dtype.itemsize for step in x.stride()]),
+            "data": (self._storage.data_ptr() + x.storage_offset() * dtype.itemsize, False),
+        }
+
+
+def memory_of(x: Array, dtype: np.dtype) -> np.ndarray:
+    """A writable array that shares the memory of `x`, a tensor on the host whose elements are as wide as `dtype`."""
+    if x.has_init:
+        x.init_data()
+    return np.asarray(_Memory(x, dtype)) if x.size else np.empty(x.shape, dtype)
+
+
+def fills_storage(x: Array) -> bool:
+    """Whether `x` is all of its storage, in order. These are the only tensors that CPU kernels can write."""
+    return bool(x.is_contiguous() and not x.storage_offset() and x.nbytes == x.untyped_storage().nbytes())

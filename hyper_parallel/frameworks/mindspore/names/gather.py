@@ -1,0 +1,103 @@
+"""The gather family in MindSpore."""
+
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, mint, ops
+
+from hyper_parallel.frameworks.mindspore import host
+from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
+from hyper_parallel.ops import gather
+
+
+def _is_index(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype in (ms.int32, ms.int64)
+
+
+def _is_vector(index: Any) -> bool:
+    return _is_index(index) and index.ndim == 1
+
+
+def _check_range(index: Tensor, size: int) -> None:
+    """The CPU kernel may meet a bad index in a thread of its own, and then aborts the process."""
+    if host.on_host(index) and index.size:
+        values = FRAMEWORK.to_numpy(index)
+        for value in (values.min(), values.max()):
+            if not -size <= value < size:
+                raise RuntimeError(f"Gather: index {value} is out of range for a dim of size {size}.")
+
+
+@ROUTER.local(gather.take)
+def _take(table: Tensor, index: Tensor, axis: int) -> Tensor:
+    axis %= table.ndim
+    shape = (*table.shape[:axis], *index.shape, *table.shape[axis + 1 :])
+    _check_range(index, table.shape[axis])
+    return ops.gather(table, index, axis) if all(shape) else FRAMEWORK.hollow(shape, table)
+
+
+@ROUTER.local(gather.index_select)
+def _index_select(table: Tensor, dim: int, index: Tensor) -> Tensor:
+    return _take(table, index if index.ndim else index.reshape(1), dim)
+
+
+@ROUTER.local(gather.embedding)
+def _embedding(table: Tensor, index: Tensor, _: int) -> Tensor:
+    return _gather_nd(table, FRAMEWORK.reshape(index, (*index.shape, 1)))  # which rejects negative indices
+
+
+@ROUTER.local(gather.gather)
+def _gather(table: Tensor, dim: int, index: Tensor) -> Tensor:
+    return mint.gather(table, dim, index) if index.size else FRAMEWORK.hollow(index.shape, table)
+
+
+@ROUTER.local(gather.gather_nd)
+def _gather_nd(table: Tensor, indices: Tensor) -> Tensor:
+    shape = (*indices.shape[:-1], *table.shape[indices.shape[-1] :])
+    return ops.gather_nd(table, indices) if all(shape) else FRAMEWORK.hollow(shape, table)
+
+
+@ROUTER.route("Gather", "DeprecatedGather")
+def _route_gather(_: Any, input: Tensor, input_indices: Tensor, axis: int, batch_dims: int = 0) -> Any:
+    if batch_dims or not _is_index(input_indices) or not isinstance(axis, int):
+        return NotImplemented
+    return gather.take(input, input_indices, axis)
+
+
+@ROUTER.route("IndexSelect")
+def _route_index_select(_: Any, input: Tensor, dim: int, index: Tensor) -> Any:
+    return gather.index_select(input, dim, index) if _is_vector(index) else NotImplemented
+
+
+@ROUTER.route("DeprecatedIndexSelect")
+def _route_index_select_by_axis(func: Any, input: Tensor, axis: int, index: Tensor) -> Any:
+    return _route_index_select(func, input, axis, index)
+
+
+@ROUTER.route("GatherD")
+def _route_gather_d(_: Any, input: Tensor, dim: int, index: Tensor) -> Any:
+    return gather.gather(input, dim, index) if _is_index(index) and isinstance(dim, int) else NotImplemented
+
+
+@ROUTER.route("GatherNd")
+def _route_gather_nd(_: Any, input: Tensor, indices: Tensor) -> Any:
+    return gather.gather_nd(input, indices) if _is_index(indices) else NotImplemented
+
+
+@ROUTER.route("Embedding")
+def _route_embedding(
+    _: Any,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+) -> Any:
+    if max_norm is not None or scale_grad_by_freq or weight.ndim != 2 or not _is_index(input):
+        return NotImplemented
+    if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
+        return NotImplemented
+    rows = gather.embedding(weight, input, 0)
+    if padding_idx is None or not FRAMEWORK.needs_grad(rows._shards[0]):
+        return rows
+    return mint.where((input == padding_idx % len(weight)).unsqueeze(-1), ops.stop_gradient(rows), rows)

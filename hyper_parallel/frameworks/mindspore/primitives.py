@@ -1,0 +1,235 @@
+"""MindSpore's local primitives."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, mint, ops
+
+from hyper_parallel.base.dtypes import DType, dtype_named
+from hyper_parallel.base.errors import LayoutError
+from hyper_parallel.base.framework import Array, ArraysFunction, Framework, Index, Piece, framework_named, outer_index
+from hyper_parallel.frameworks.mindspore import host, private
+from hyper_parallel.layout.reductions import norm_order
+
+_NAMES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+)
+NATIVE_DTYPES = {dtype_named(name): getattr(ms, name) for name in _NAMES}
+"""MindSpore's element type for each of the library's."""
+
+DTYPES = {native: dtype for dtype, native in NATIVE_DTYPES.items()}
+"""The library's element type for each of MindSpore's."""
+
+_VALUES = {native: Tensor(0, native).asnumpy().dtype for native in DTYPES}
+_BITS = {**_VALUES, ms.bfloat16: np.dtype(np.uint16)}
+_DEVICES = {"cuda": "GPU", "npu": "Ascend"}
+
+
+def via_float32(function: Callable[[Array], Array], x: Array) -> Array:
+    """``function(x)``, for a function that only selects elements. Few such CPU kernels take bfloat16."""
+    if x.dtype != ms.bfloat16 or not host.on_host(x):
+        return function(x)
+    return ops.cast(function(ops.cast(x, ms.float32)), ms.bfloat16)
+
+
+def _is_buffer(x: Array) -> bool:
+    """Whether NumPy may do the work on `x`: it lies on the host, and autograd is not watching."""
+    return host.on_host(x) and not private.is_tracked(x)
+
+
+def _on(device: str, x: Array) -> Array:
+    return x if x.device == device else x.to(device)
+
+
+class MindSporePrimitives(Framework):
+    name = "mindspore"
+    accepts_empty = False
+    wrapping_lookups = frozenset({"take", "index_select", "gather"})
+
+    def function_named(self, name: str) -> Callable[..., Any] | None:
+        homes = (ops, mint, mint.nn.functional, Tensor)
+        found = next(filter(None, (getattr(home, name, None) for home in homes)), None)
+        return found() if isinstance(found, type) else found
+
+    def dtype(self, x: Array) -> DType:
+        try:
+            return DTYPES[x.dtype]
+        except KeyError:
+            raise TypeError(f"A tensor of {x.dtype} cannot be distributed. Cast it to a type of number.") from None
+
+    def empty(self, shape: Sequence[int], like: Array) -> Array:
+        if host.on_host(like):
+            return Tensor.from_numpy(np.empty(shape, _VALUES[like.dtype]))
+        return mint.empty(tuple(shape), dtype=like.dtype, device=like.device)
+
+    def full(self, shape: Sequence[int], value: complex, like: Array) -> Array:
+        element = np.array(value, np.float32 if like.dtype == ms.bfloat16 else None).astype(_VALUES[like.dtype])
+        if host.on_host(like):
+            return Tensor.from_numpy(np.full(shape, element))
+        return self.clone(self.from_numpy(element, like).broadcast_to(tuple(shape)))
+
+    def blank(self, shape: Sequence[int], like: Array) -> Array:
+        return Tensor.from_numpy(np.zeros(shape, _BITS[like.dtype]).view(_VALUES[like.dtype]))
+
+    def from_numpy(self, array: np.ndarray, like: Array | None = None, dtype: DType | None = None) -> Array:
+        array = np.require(array, requirements="CWE")
+        x = Tensor.from_numpy(array if dtype is None else array.view(_VALUES[NATIVE_DTYPES[dtype]]))
+        return x if like is None else _on(like.device, x)
+
+    def to_numpy(self, x: Array) -> np.ndarray:
+        bits = _BITS[x.dtype]
+        return host.memory_of(x, bits) if host.on_host(x) else x.asnumpy().view(bits)
+
+    def adopt(self, x: Array, copy: bool = False) -> Array:
+        if x.has_init:
+            x.init_data()
+        return self.clone(x) if copy else x
+
+    def to_device(self, x: Array, device_type: str) -> Array:
+        return _on(_DEVICES.get(device_type, x.device), x) if host.on_host(x) else x
+
+    def clone(self, x: Array) -> Array:
+        if _is_buffer(x):
+            return Tensor.from_numpy(self.to_numpy(x).copy().view(_VALUES[x.dtype]))
+        return (
+            private.autograd_node(lambda xs: [self._copy(xs[0])], list, [x])[0]
+            if private.is_tracked(x)
+            else self._copy(x)
+        )
+
+    def _copy(self, x: Array) -> Array:
+        result = self.empty(x.shape, x)
+        self.write(result, (), x)
+        return result
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        return ops.cast(x, NATIVE_DTYPES[dtype])
+
+    def reshape(self, x: Array, shape: Sequence[int]) -> Array:
+        shape = tuple(shape)
+        return ops.reshape(x, shape) if x.size else self.hollow(shape, x)
+
+    def hollow(self, shape: Sequence[int], *sources: Array) -> Array:
+        """Zeros of the first source's type that autograd takes to depend on `sources`, with no kernel launched."""
+        if not any(map(private.is_tracked, sources)):
+            return self.full(shape, 0, sources[0])
+        [result] = private.autograd_node(
+            lambda _: [self.full(shape, 0, sources[0])],
+            lambda _: [self.full(source.shape, 0, source) for source in sources],
+            list(sources),
+        )
+        return result
+
+    def concat(self, arrays: Sequence[Array], dim: int) -> Array:
+        first = arrays[0]
+        if all(_is_buffer(x) and x.dtype == first.dtype for x in arrays):
+            return Tensor.from_numpy(np.concatenate(list(map(self.to_numpy, arrays)), dim).view(_VALUES[first.dtype]))
+        filled, empty = [x for x in arrays if x.size], [x for x in arrays if not x.size]
+        if not filled:
+            shape = list(first.shape)
+            shape[dim] = sum(x.shape[dim] for x in arrays)
+            return self.hollow(shape, *arrays)
+        result = ops.cat(filled, dim) if len(filled) > 1 else self.clone(filled[0])
+        if not any(map(private.is_tracked, empty)):
+            return result
+        gaps = [self.full(x.shape, 0, x) for x in empty]
+        return private.autograd_node(lambda xs: [self._copy(xs[0])], lambda grads: grads + gaps, [result, *empty])[0]
+
+    def read(self, x: Array, index: Index) -> Array:
+        kept = [range(size)[at] if isinstance(at, slice) else at for at, size in zip(index, x.shape)]
+        if not x.size or not all(map(len, kept)):
+            return self.hollow((*map(len, kept), *x.shape[len(kept) :]), x)
+        if private.is_tracked(x) or not all(isinstance(at, range) and at.step == 1 for at in kept):
+            return via_float32(lambda values: self._selected(values, kept), x)
+        return self._selected(x, kept)
+
+    def _selected(self, x: Array, kept: Sequence[range | np.ndarray]) -> Array:
+        for dim, at in enumerate(kept):
+            if not isinstance(at, range) or at.step != 1:
+                x = ops.gather(x, self.from_numpy(np.array(at, np.int64), x), dim)
+            elif len(at) < x.shape[dim]:
+                x = mint.narrow(x, dim, at.start, len(at))
+        return x
+
+    def write(self, x: Array, index: Index, value: Array) -> None:
+        where = outer_index(index, x.shape)
+        if host.on_host(x):
+            self.to_numpy(x)[where] = self.to_numpy(ops.cast(value, x.dtype) if value.dtype != x.dtype else value)
+        elif value.size:
+            x[tuple(self.from_numpy(at, x) if isinstance(at, np.ndarray) else at for at in where)] = value
+
+    def pack(self, x: Array, pieces: Sequence[Piece]) -> Array:
+        if _is_buffer(x):
+            flat = framework_named("numpy").pack(self.to_numpy(x), pieces)
+            return Tensor.from_numpy(flat.view(_VALUES[x.dtype]))
+        parts = [self.reshape(self.read(x, piece.where), (piece.size,)) for piece in pieces]
+        return self.concat(parts or [self.empty((0,), x)], 0)
+
+    def assign(self, x: Array, value: Array) -> None:
+        if not host.on_host(x):
+            x.copy_(value)
+        elif not private.is_recording() or not (private.is_tracked(x) or private.is_tracked(value)):
+            self.write(x, (), value)
+        elif host.fills_storage(x):
+            x.copy_(ops.cast(value, x.dtype))
+        else:
+            raise LayoutError(
+                "MindSpore cannot differentiate a write to a strided view on CPU. Write to the view's base, or use "
+                "an op that returns a new tensor."
+            )
+
+    def keep(self, mask: Array | bool, x: Array, fill: complex) -> Array:
+        if not x.size:
+            return self.hollow(x.shape, x)
+        chosen = self.from_numpy(np.array(mask), x) if isinstance(mask, bool) else mask
+        return via_float32(lambda values: mint.where(chosen, values, self.full((), fill, values)), x)
+
+    def reduce_first(self, x: Array, reduction: str) -> Array:
+        if x.dtype == ms.bfloat16:
+            return ops.cast(self.reduce_first(ops.cast(x, ms.float32), reduction), ms.bfloat16)
+        if _is_buffer(x):
+            return self.from_numpy(framework_named("numpy").reduce_first(self.to_numpy(x), reduction))
+        if not x.size:
+            return self.hollow(x.shape[1:], x)
+        order = norm_order(reduction)
+        if order is not None:
+            return self._norm(x, order)
+        if reduction in ("max", "min"):
+            extreme = x.amax(0) if reduction == "max" else x.amin(0)
+            return self.keep((x == x).all(0), extreme, np.nan) if self.dtype(x).is_inexact else extreme
+        # A reduction kernel would start from 0.0 and lose the sign of -0.0.
+        terms = [self.reshape(mint.narrow(x, 0, row, 1), x.shape[1:]) for row in range(x.shape[0])]
+        return functools.reduce(operator.add if reduction == "sum" else operator.mul, terms)
+
+    def _norm(self, x: Array, order: float) -> Array:
+        """The p-norm along dim 0. Zeros stay out of the powers, whose gradients would be NaN there."""
+        wide = ops.cast(x, ms.float32) if x.dtype == ms.float16 else x
+        total = self.keep(wide != 0, self.keep(wide != 0, wide, 1).abs() ** order, 0).sum(0)
+        return ops.cast(self.keep(total != 0, self.keep(total != 0, total, 1) ** (1 / order), 0), x.dtype)
+
+    def divide(self, x: Array, divisor: int) -> Array:
+        return ops.div(x, self.full((), divisor, x)) if x.size else self.hollow(x.shape, x)
+
+    def shares_memory(self, a: Array, b: Array) -> bool:
+        return a is b or bool(a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() and a.size and b.size)
+
+    def version(self, x: Array) -> int:
+        return private.version(x)
+
+    def grad_mode(self) -> Hashable:
+        return private.is_recording()
+
+    def needs_grad(self, x: Array) -> bool:
+        return private.is_tracked(x)
+
+    def autograd_node(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
+        return private.autograd_node(forward, backward, inputs)
+
+    def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
+        grads = ms.grad(lambda *xs: loss(list(xs)), tuple(range(len(inputs))))(*map(self.clone, inputs))
+        return list(grads) if isinstance(grads, tuple) else [grads]

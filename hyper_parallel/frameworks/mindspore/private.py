@@ -1,0 +1,139 @@
+"""Every use of MindSpore's private API, and the check that this release has it."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+
+from hyper_parallel.base.framework import Array, ArraysFunction
+
+SUPPORTED = "2.10"
+
+
+def check_versions(mindspore: str, numpy: str) -> None:
+    if int(numpy.partition(".")[0]) >= 2:
+        raise ImportError(
+            f"MindSpore {mindspore} does not work with NumPy {numpy}. Run: pip install 'hyper_parallel[mindspore]', "
+            "which installs numpy<2."
+        )
+    if mindspore.split(".")[:2] != SUPPORTED.split("."):
+        raise ImportError(
+            f"hyper_parallel relies on hooks of MindSpore {SUPPORTED}, but {mindspore} is installed. "
+            "Run: pip install 'hyper_parallel[mindspore]'"
+        )
+
+
+check_versions(ms.__version__, np.__version__)
+
+from mindspore.common._grad_function import _Function  # noqa: E402
+from mindspore.graph import api as _api  # noqa: E402
+
+_NativeTensor = ms.Tensor.__base__
+_executor = _api._pynative_executor
+
+make_subclass: Callable[[type, Array], Any] = ms.Tensor._make_subclass
+is_recording: Callable[[], bool] = _executor._executor.requires_grad
+no_grad = _api._no_grad
+
+
+def is_tracked(x: Array) -> bool:
+    """Whether autograd is recording what is done to `x`."""
+    return bool(x._requires_grad and is_recording())
+
+
+def version(x: Array) -> int:
+    return int(x._version)
+
+
+class _Node(_Function):
+    @staticmethod
+    def forward(ctx: Any, forward: ArraysFunction, backward: ArraysFunction, *inputs: Array) -> tuple[Array, ...]:
+        ctx.run_backward = backward
+        ctx.set_materialize_grads(False)
+        # Autograd forbids writing to a view that a custom function made, and a reshaped buffer is one.
+        return tuple(output.data for output in forward(list(inputs)))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Array) -> tuple[Array, ...]:
+        return None, None, *ctx.run_backward(list(grads))
+
+
+def autograd_node(forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
+    outputs = _Node.apply(forward, backward, *inputs)
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
+
+
+class _PlainHook:
+    """The hook for a method of a plain tensor that has a DTensor among its arguments.
+
+    A method looks for the hook on its own tensor. But any subclass that shows a hook has all its calls sent there,
+    so a Parameter shows this one only during such a call.
+    """
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self._hook, self._shown_on = hook, None
+
+    def __get__(self, tensor: Array, kind: type) -> Callable[..., Any]:
+        if tensor is None or (kind is not ms.Tensor and tensor is not self._shown_on):
+            raise AttributeError("__fallback__")
+        return functools.partial(self._run, tensor)
+
+    def _run(self, *call: Any) -> Any:
+        self._shown_on = None
+        return self._hook(*call)
+
+    def showing(self, method: Callable[..., Any], needs_hook: Callable[[Any], bool]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapped(tensor: Array, *args: Any, **kwargs: Any) -> Any:
+            if not needs_hook((args, *kwargs.values())):
+                return method(tensor, *args, **kwargs)
+            self._shown_on = tensor
+            try:
+                return method(tensor, *args, **kwargs)
+            finally:
+                self._shown_on = None
+
+        return wrapped
+
+
+def catch_plain_operands(hook: Callable[..., Any], needs_hook: Callable[[Any], bool]) -> None:
+    """Send to `hook` the methods of plain tensors and Parameters whose arguments satisfy `needs_hook`."""
+    ms.Tensor.__fallback__ = plain_hook = _PlainHook(hook)
+    for name, method in vars(_NativeTensor).items():
+        is_op = type(method) is type(vars(_NativeTensor)["add"])
+        if is_op and name not in vars(ms.Tensor) and name not in vars(ms.Parameter) and _takes_operands(name):
+            setattr(ms.Parameter, name, plain_hook.showing(getattr(_NativeTensor, name), needs_hook))
+
+
+def _takes_operands(name: str) -> bool:
+    """Whether a native method is an op. Those come last in the class, after the methods that manage storage."""
+    names = list(vars(_NativeTensor))
+    return names.index(name) > names.index("set_")
+
+
+_SEAMS: dict[str, tuple[Any, str]] = {
+    "legacy op": (type(_executor), "run_op_async"),
+    "getitem": (ms.Tensor, "__getitem__"),
+    "setitem": (ms.Tensor, "__setitem__"),
+    "constructor": (sys.modules[ms.Tensor.__module__], "_init"),
+}
+
+
+def around(seam: str, wrapper: Callable[..., Any]) -> None:
+    """Make calls through one of MindSpore's entry points go to ``wrapper(original, *args, **kwargs)``."""
+    owner, name = _SEAMS[seam]
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+def run_legacy(primitive: Any, name: str, args: tuple[Any, ...]) -> Any:
+    """Run a legacy primitive on arguments that already include its settings."""
+    return _executor.run_op_async(primitive, name, args)
