@@ -14,7 +14,7 @@ from hyper_parallel.tensor.communicate import share_numbers
 from hyper_parallel.tensor.decision import common_mesh
 from hyper_parallel.tensor.dispatch import Kernel
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved, replicated, whole
-from hyper_parallel.tensor.storage import mark_copy
+from hyper_parallel.tensor.storage import mark_copy, storage_of
 from hyper_parallel.tensor.strict import Why, is_strict, refuse
 from hyper_parallel.tensor.trace import record_fallback
 from hyper_parallel.tensor.write import assign
@@ -63,6 +63,13 @@ def fall_back(name: str, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, 
         return output
 
     return tree.map_leaves(distributed, result, is_array)
+
+
+def rebind(tensor: DTensor, value: DTensor) -> DTensor:
+    """Make `tensor` stand for `value`, as an op does that changes a tensor's shape in place."""
+    tensor._shards, tensor._spec, tensor._memo = value._shards, value._spec, None
+    storage_of(value).add(tensor)
+    return tensor
 
 
 def _on_mesh(tensor: DTensor, mesh: DeviceMesh, why: Why) -> DTensor:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from hyper_parallel.base.dtypes import DType, dtype_named
+from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array, ArraysFunction, Framework, Index, outer_index
 from hyper_parallel.layout.reductions import norm_order
 
@@ -15,6 +16,7 @@ _DTYPES = {
     for native in vars(torch).values()
     if isinstance(native, torch.dtype)
 }
+NATIVE_DTYPES = {dtype.name: native for native, dtype in _DTYPES.items()}
 
 
 class _Node(torch.autograd.Function):
@@ -63,6 +65,17 @@ class TorchPrimitives(Framework):
         if x.dtype == torch.bfloat16 or _DTYPES[x.dtype].name.startswith(("float8", "complex32")):
             x = x.view(getattr(torch, f"uint{8 * x.element_size()}"))
         return x.numpy()
+
+    def to_device(self, x: Array, device_type: str) -> Array:
+        if device_type == "cpu" or x.device.type != "cpu":
+            return x
+        backend = getattr(torch, device_type, None)
+        if backend is None or not backend.is_available():
+            remedy = "Import torch_npu first" if device_type == "npu" else "Install a build of PyTorch for CUDA"
+            raise LayoutError(
+                f'The mesh is on "{device_type}", but PyTorch sees no such device. {remedy}, or use a "cpu" mesh.'
+            )
+        return x.to(torch.device(device_type, backend.current_device()))
 
     def clone(self, x: Array) -> Array:
         return x.clone(memory_format=torch.contiguous_format)
@@ -123,3 +136,11 @@ class TorchPrimitives(Framework):
         if not value.requires_grad:
             return [torch.zeros_like(x) for x in inputs]
         return list(torch.autograd.grad(value, leaves, materialize_grads=True))
+
+    def distributed(self, x: Array, distribute: Callable[[Array], Any]) -> Any:
+        if not x.is_leaf:
+            return distribute(x)
+        tensor = distribute(x.detach()).requires_grad_(x.requires_grad)
+        if isinstance(x, torch.nn.Parameter):
+            tensor._is_param = True  # how nn.Parameter marks an instance of a tensor subclass
+        return tensor

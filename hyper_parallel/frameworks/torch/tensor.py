@@ -8,48 +8,52 @@ import torch
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array
 from hyper_parallel.frameworks.routing import Router
+from hyper_parallel.frameworks.torch import keywords
+from hyper_parallel.frameworks.torch.attributes import Attributes
+from hyper_parallel.frameworks.torch.copying import Copyable
 from hyper_parallel.frameworks.torch.primitives import TorchPrimitives
-from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.tensor.spec import TensorSpec
-from hyper_parallel.tensor.write import assign
+from hyper_parallel.tensor.storage import storage_of
+
+_aten, _make_wrapper, _STRIDED = torch.ops.aten, torch.Tensor._make_wrapper_subclass, torch.strided
+_lacks_shared_keywords = keywords.SHARED.isdisjoint
 
 
-class TorchDTensor(DTensor, torch.Tensor):
+class TorchDTensor(Attributes, Copyable, torch.Tensor):
     """A tensor of the global shape with no storage. The router knows a call by PyTorch's own function object."""
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
-        if kwargs and isinstance(kwargs.get("out"), torch.Tensor):
-            rest = {name: value for name, value in kwargs.items() if name != "out"}
-            return assign(kwargs["out"], func(*args, **rest), func.__name__)
-        return ROUTER.call(func, func, args, kwargs or {})
+        if not kwargs or _lacks_shared_keywords(kwargs):
+            return ROUTER.call(func, func, args, kwargs or {})
+        return keywords.call_with_keywords(ROUTER, func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise LayoutError(f"{func} reached a DTensor without passing through __torch_function__.")
-
-
-_METADATA = {
-    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
-    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "__len__", "is_floating_point", "is_complex")),
-}
+        # Autograd takes such aliases of the tensors that a user's autograd.Function saves or returns.
+        if func is _aten.detach.default or (func is _aten.view.default and tuple(args[1]) == args[0].shape):
+            alias = FRAMEWORK.wrap(args[0]._shards, args[0]._spec)
+            storage_of(args[0]).add(alias)
+            return alias
+        raise LayoutError(
+            f"{func} reached a DTensor without passing through __torch_function__, as happens in torch.func "
+            "transforms, TorchScript and C++ code. Run that code on full_tensor(), or inside hp.custom_shard."
+        )
 
 
 class TorchFramework(TorchPrimitives):
     def wrap(self, shards: list[Array], spec: TensorSpec) -> TorchDTensor:
         first = shards[0]
-        tensor = torch.Tensor._make_wrapper_subclass(TorchDTensor, spec.shape, dtype=first.dtype, device=first.device)
-        tensor._shards, tensor._spec = shards, spec
-        return tensor
+        tensor = _make_wrapper(TorchDTensor, spec.shape, None, None, None, first.dtype, _STRIDED, first.device)
+        tensor._shards = shards
+        tensor._spec = spec
+        return tensor  # type: ignore[no-any-return]
 
 
 def _name(func: Any) -> str:
-    return str(func.__self__.__name__ if func.__name__ == "__get__" else func.__name__)
+    return str(func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__)
 
 
 FRAMEWORK = TorchFramework()

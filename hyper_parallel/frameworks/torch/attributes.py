@@ -1,0 +1,140 @@
+"""What a PyTorch DTensor says about itself, and how its values are read. None of this passes the dispatcher."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from hyper_parallel.base.errors import LayoutError
+from hyper_parallel.frameworks.torch.primitives import NATIVE_DTYPES
+from hyper_parallel.tensor.dtensor import DTensor, whole
+from hyper_parallel.tensor.strict import Why
+
+
+class Attributes(DTensor):
+    """The metadata of the whole tensor, which counts as dense and row-major however its shards are strided."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._spec.shape)
+
+    @property
+    def ndim(self) -> int:
+        return self._spec.ndim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return NATIVE_DTYPES[self._spec.dtype.name]
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * self._spec.dtype.itemsize
+
+    def size(self, dim: int | None = None) -> Any:
+        return torch.Size(self._spec.shape) if dim is None else self._spec.shape[self._checked(dim)]
+
+    def dim(self) -> int:
+        return self._spec.ndim
+
+    def numel(self) -> int:
+        return math.prod(self._spec.shape)
+
+    ndimension, nelement = dim, numel
+
+    def __len__(self) -> int:
+        if not self._spec.ndim:
+            raise TypeError("len() of a 0-d tensor")
+        return self._spec.shape[0]
+
+    def stride(self, dim: int | None = None) -> Any:
+        strides = self._shell().stride()
+        return strides if dim is None else strides[self._checked(dim)]
+
+    def storage_offset(self) -> int:
+        return 0
+
+    def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
+        return memory_format == torch.contiguous_format or self._shell().is_contiguous(memory_format=memory_format)
+
+    def dim_order(self, **options: Any) -> tuple[int, ...]:
+        return tuple(self._shell().dim_order(**options))
+
+    def is_same_size(self, other: torch.Tensor) -> bool:
+        return bool(self.shape == other.shape)
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        """The whole value. It is read-only, because a write to it could not reach the shards."""
+        array: np.ndarray = _whole(self, "numpy").numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A DTensor cannot become an ndarray without a copy. Allow one, or use to_local().")
+        return np.array(self.numpy(), dtype, copy=True) if copy else np.asarray(self.numpy(), dtype)
+
+    def __format__(self, spec: str) -> str:
+        return format(_readable(self, "format"), spec) if spec or not self._spec.ndim else repr(self)
+
+    def __contains__(self, element: Any) -> bool:
+        return bool((self == element).any())  # type: ignore[attr-defined]
+
+    def _checked(self, dim: int) -> int:
+        if not -self._spec.ndim <= dim < self._spec.ndim:
+            raise IndexError(f"Dimension {dim} is out of range for a tensor of {self._spec.ndim} dims.")
+        return dim
+
+    def _shell(self) -> torch.Tensor:
+        return torch.empty(self._spec.shape, device="meta")
+
+
+def _whole(tensor: DTensor, name: str) -> torch.Tensor:
+    return whole(tensor, Why(name, f"{name} reads the whole value of {tensor._spec!r}", asked=True))
+
+
+def _readable(tensor: DTensor, name: str) -> torch.Tensor:
+    """The whole value, which may be a shard itself and so must not be handed out."""
+    layout, shard = tensor._spec.layout, tensor._shards[0]
+    is_whole = not layout.pending and not layout.sharded_axes and shard.shape == tensor._spec.shape
+    return (shard if is_whole else _whole(tensor, name)).detach()
+
+
+def _reader(name: str) -> Callable[[DTensor], Any]:
+    return lambda self: getattr(_readable(self, name), name)()
+
+
+def _shard_attribute(name: str) -> property:
+    return property(lambda self: getattr(self._shards[0], name))
+
+
+def _shard_method(name: str) -> Callable[[DTensor], Any]:
+    return lambda self: getattr(self._shards[0], name)()
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise LayoutError(f"A DTensor has no one block of memory for {name}. Call that on its to_local() instead.")
+
+    return refuse
+
+
+_READERS = ("item", "tolist", "is_nonzero", "__bool__", "__int__", "__float__", "__complex__", "__index__")
+_KINDS = ("cpu", "cuda", "npu", "xpu", "mps", "xla", "ipu", "mtia", "maia", "vulkan", "meta")
+_FORMATS = ("sparse", "sparse_csr", "mkldnn", "nested", "quantized")
+_SHARD_ATTRIBUTES = ("device", "itemsize", "_version", *(f"is_{each}" for each in (*_KINDS, *_FORMATS)))
+_SHARD_METHODS = (
+    *("is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "is_inference", "is_pinned", "is_shared"),
+    *("element_size", "get_device", "_is_view", "_is_zerotensor"),
+)
+_OF_MEMORY = ("data_ptr", "const_data_ptr", "untyped_storage", "storage", "set_", "is_set_to", "__dlpack__")
+
+for _names, _make in (
+    (_READERS, _reader),
+    (_SHARD_ATTRIBUTES, _shard_attribute),
+    (_SHARD_METHODS, _shard_method),
+    (_OF_MEMORY, _refusal),
+):
+    for _name in _names:
+        setattr(Attributes, _name, _make(_name))

@@ -1,0 +1,88 @@
+"""Copies and pickles of a DTensor."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hyper_parallel.base.errors import LayoutError
+from hyper_parallel.base.framework import framework_named
+from hyper_parallel.frameworks.torch.autograd import Differentiable
+from hyper_parallel.layout.axis import Axis
+from hyper_parallel.layout.layout import Layout
+from hyper_parallel.layout.mesh import DeviceMesh
+from hyper_parallel.layout.split import Factor, Split
+from hyper_parallel.tensor.communicate import hosted
+from hyper_parallel.tensor.dtensor import wrap
+
+_OWN_FIELDS = ("_shards", "_spec", "_storage", "_memo", "_made_by", "_exit")
+
+
+class Copyable(Differentiable):
+    """A pickle holds this process's shards only, and loads only where the same ranks are hosted."""
+
+    def __copy__(self) -> Any:
+        return _dressed(self.data, self.requires_grad, self._extras())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if not self.is_leaf:
+            raise RuntimeError("Only graph leaves can be deep-copied, but this tensor has a grad_fn. Use clone().")
+        shards = copy.deepcopy([shard.detach() for shard in self._shards], memo)
+        twin = memo[id(self)] = self._spec.xp.wrap(shards, self._spec)
+        _dressed(twin, self.requires_grad, copy.deepcopy(self._extras(), memo))
+        if not isinstance(self, torch.nn.Parameter):
+            twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        shards, ranks = [shard.detach() for shard in self._shards], hosted(self.device_mesh)
+        return rebuild, (shards, ranks, _layout_as_tuples(self.layout), self.requires_grad, self._extras())
+
+    def share_memory_(self) -> Any:
+        for shard in self._shards:
+            shard.share_memory_()
+        return self
+
+    def _extras(self) -> dict[str, Any]:
+        """The attributes that users and `nn.Parameter` have set."""
+        return {name: value for name, value in vars(self).items() if name not in _OWN_FIELDS}
+
+
+def rebuild(shards: list[Any], ranks: tuple[int, ...], described: Any, requires_grad: bool, extras: Any) -> Any:
+    """Unpickle a DTensor. Its arguments are tensors and plain values, which `torch.load` accepts by default."""
+    layout = _layout_from_tuples(*described)
+    if hosted(layout.mesh) != ranks:
+        raise LayoutError(
+            f"This pickle holds the shards of ranks {ranks}, but this process hosts {hosted(layout.mesh)}. Load each "
+            "rank's own file, or use hp.save and hp.load, which work across meshes."
+        )
+    return _dressed(wrap(framework_named("torch"), shards, layout), requires_grad, extras)
+
+
+def _dressed(tensor: Any, requires_grad: bool, extras: dict[str, Any]) -> Any:
+    vars(tensor).update({name: value for name, value in extras.items() if name not in _OWN_FIELDS})
+    return tensor.requires_grad_(requires_grad)
+
+
+def _layout_as_tuples(layout: Layout) -> tuple[Any, ...]:
+    meshes = [(m.shape, m.mesh_dim_names, m.rank_list, m.device_type) for m in (layout.mesh.root, layout.mesh)]
+    return _untyped((*meshes, layout.splits, layout.pending))  # type: ignore[no-any-return]
+
+
+def _untyped(value: Any) -> Any:
+    return tuple(map(_untyped, value)) if isinstance(value, tuple) else value if isinstance(value, str) else int(value)
+
+
+def _layout_from_tuples(root: Any, mesh: Any, splits: Any, pending: Any) -> Layout:
+    def factor(axes: Any, bounds: Any) -> Factor:
+        return Factor(tuple(Axis(*axis) for axis in axes), bounds)
+
+    return Layout.of(
+        DeviceMesh(*mesh, _root=None if mesh == root else DeviceMesh(*root)),
+        [Split(tuple(factor(*each) for each in factors)) for (factors,) in splits],
+        [(Axis(*axis), reduction) for axis, reduction in pending],
+    )
+
+
+torch.serialization.add_safe_globals([rebuild])

@@ -1,0 +1,94 @@
+"""Routes for the functions that are no ops, and for those that are written in terms of other functions."""
+
+import functools
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.base import tree
+from hyper_parallel.base.errors import LayoutError
+from hyper_parallel.frameworks.routing import Adapter
+from hyper_parallel.frameworks.torch import autograd
+from hyper_parallel.frameworks.torch.attributes import Attributes
+from hyper_parallel.frameworks.torch.copying import Copyable
+from hyper_parallel.frameworks.torch.tensor import ROUTER
+from hyper_parallel.tensor.dtensor import DTensor, is_dtensor
+
+
+def add_default_routes() -> None:
+    """Call after the name tables have been imported, since their routes come first."""
+    for key, adapter in (*_own_members(), *_special_cases(), *_composites()):
+        ROUTER.adapters.setdefault(key, adapter)
+
+
+def _own_members() -> Iterator[tuple[Any, Adapter]]:
+    """``torch.numel(x)`` and ``Tensor.size(x)`` mean the methods that a DTensor defines for itself."""
+    for name in {*vars(Attributes), *vars(autograd.Differentiable), *vars(Copyable)}:
+        member = getattr(Tensor, name, None)
+        if callable(member):
+            for key in filter(callable, (member, getattr(torch, name, None))):
+                yield key, functools.partial(_call_member, name)
+        elif hasattr(member, "__get__"):
+            yield member.__get__, lambda _, tensor, name=name: getattr(tensor, name)
+
+
+def _call_member(name: str, _: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(tensor, DTensor):
+        return getattr(tensor, name)(*args, **kwargs)
+    return getattr(Attributes, name)(tensor, *args, **kwargs) if hasattr(Attributes, name) else NotImplemented
+
+
+def _special_cases() -> Iterator[tuple[Any, Adapter]]:
+    yield torch.autograd.backward, autograd.backward
+    yield torch.autograd.grad, autograd.grad
+    yield torch._has_compatible_shallow_copy_type, lambda _, *tensors: all(map(is_dtensor, tensors))
+    yield torch.result_type, _on_shells
+    yield Tensor.__repr__, lambda _, tensor, **__: repr(tensor)
+    yield Tensor.__dir__, lambda _, tensor: object.__dir__(tensor)
+    yield Tensor._base.__get__, lambda *_: None
+    yield Tensor.record_stream, _on_each_shard
+    yield torch._make_dual, _refuse_forward_mode
+    yield torch._unpack_dual, lambda _, tensor, *__, **___: (tensor, None)
+    for key in (torch.as_strided, Tensor.as_strided, torch.as_strided_, Tensor.as_strided_, Tensor.resize_):
+        yield key, _refuse_strided_view
+
+
+def _on_shells(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tree.map_leaves(
+        lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), (args, kwargs), is_dtensor
+    )
+    return func(*args, **kwargs)
+
+
+def _on_each_shard(func: Callable[..., Any], tensor: DTensor, *args: Any) -> None:
+    for shard in tensor._shards:
+        func(shard, *args)
+
+
+def _refuse_forward_mode(*_: Any, **__: Any) -> Any:
+    raise LayoutError("Forward-mode gradients of DTensors are not supported. Use backward or autograd.grad.")
+
+
+def _refuse_strided_view(func: Callable[..., Any], tensor: Any, *_: Any, **__: Any) -> Any:
+    """These read the memory behind a tensor, which matches its values only if it is no view."""
+    if any(shard._is_view() and shard._base.shape != shard.shape for shard in tensor._shards[:1]) or any(
+        not shard.is_contiguous() for shard in tensor._shards
+    ):
+        raise LayoutError(
+            f"{func.__name__} depends on how one device would lay out the base of this view. Call it on a clone()."
+        )
+    return NotImplemented
+
+
+def _composites() -> Iterator[tuple[Any, Adapter]]:
+    """A function that PyTorch writes in Python runs its own body, so that the calls in it find their rules."""
+    redispatch = getattr(torch.overrides, "redispatch_function", None)  # older releases gather instead
+
+    def run_body(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return redispatch(func, (), args, kwargs)  # type: ignore[misc]
+
+    for home in (torch.nn.functional, torch.functional, Tensor) if redispatch else ():
+        yield from ((member, run_body) for member in vars(home).values() if isinstance(member, FunctionType))

@@ -1,0 +1,65 @@
+"""The keywords that many PyTorch functions share, dealt with once so that adapters never see them."""
+
+import warnings
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from hyper_parallel.base import tree
+from hyper_parallel.base.callsite import user_frame
+from hyper_parallel.frameworks.routing import Router
+from hyper_parallel.tensor.dtensor import DTensor, is_dtensor
+from hyper_parallel.tensor.fallback import fall_back, rebind
+from hyper_parallel.tensor.write import assign
+
+SHARED = frozenset({"input", "axis", "keepdims", "out", "requires_grad"})
+
+_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+_INPUT_COMES_LATER = {torch.where, torch.searchsorted}
+_COMPUTE_IN_TYPE_OF_OUT = {torch.sum, torch.nansum, torch.prod, torch.mean, torch.nanmean, torch.cumsum, torch.cumprod}
+
+
+def call_with_keywords(router: Router, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Route a call that has some of the `SHARED` keywords."""
+    if not isinstance(func, FunctionType) and "per_channel" not in func.__name__:  # those have a true `axis`
+        kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
+    rest = dict(kwargs)
+    if not args and "input" in rest and func not in _INPUT_COMES_LATER:
+        args = (rest.pop("input"),)
+    out, make_leaf = rest.pop("out", None), rest.pop("requires_grad", False)
+    result = router.call(func, func, args, rest) if out is None else _call_into(router, func, args, rest, out)
+    return result.requires_grad_() if make_leaf else result
+
+
+def _call_into(router: Router, func: Callable[..., Any], args: tuple[Any, ...], rest: dict[str, Any], out: Any) -> Any:
+    name, outs = router.name_of(func), tree.leaves(out, torch.is_tensor)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tree.leaves((args, rest, outs), torch.is_tensor)):
+        raise RuntimeError(f"{name} cannot be differentiated with out=, but an argument requires grad. Drop out=.")
+    if not tree.leaves((args, rest), is_dtensor):  # a factory, perhaps a random one
+        return fall_back(name, func, args, {**rest, "out": out})
+    if func in _COMPUTE_IN_TYPE_OF_OUT and rest.get("dtype") is None:
+        rest = {**rest, "dtype": out.dtype}
+    result = router.call(func, func, args, rest)
+    values = tree.leaves(result, torch.is_tensor)
+    if len(values) != len(outs):
+        raise RuntimeError(f"{name} has {len(values)} results, but out= has {len(outs)}. Give a tensor for each.")
+    for destination, value in zip(outs, values):
+        if not torch.can_cast(value.dtype, destination.dtype):
+            raise RuntimeError(
+                f"The result of {name} is {value.dtype}, which can't be cast to the output type {destination.dtype}."
+            )
+    written = [_store(name, destination, value) for destination, value in zip(outs, values)]
+    return tree.replace_leaves(result, written, torch.is_tensor)
+
+
+def _store(name: str, destination: Any, value: Any) -> Any:
+    if destination.shape == value.shape:
+        return assign(destination, value, name)
+    if destination.numel():
+        message = f"out= of {name} had shape {tuple(destination.shape)} and was resized to {tuple(value.shape)}."
+        warnings.warn(message, stacklevel=user_frame()[1])
+    if isinstance(destination, DTensor):
+        return rebind(destination, value.to(destination.dtype, copy=True))
+    return assign(destination.resize_(value.shape), value, name)
