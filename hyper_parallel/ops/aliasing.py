@@ -1,0 +1,91 @@
+"""What views share: they alias their base where one device would, on all ranks or on none.
+
+Shards cannot tell whether a reshape copies, since a shard of one row is contiguous even when it is transposed.
+So each view carries the strides that it would have on one device, and other tensors count as contiguous.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from hyper_parallel.base.errors import ArgumentError, LayoutError
+from hyper_parallel.layout.layout import Layout
+from hyper_parallel.ops.dim_map import Shape, dense_strides
+from hyper_parallel.tensor.dtensor import DTensor
+from hyper_parallel.tensor.op import DistributedOp
+from hyper_parallel.tensor.spec import TensorSpec
+from hyper_parallel.tensor.storage import mark_copy
+from hyper_parallel.tensor.write import assign, writable_layout
+
+
+class ViewOp(DistributedOp):
+    """An op whose results alias its first argument. The other arguments must be hashable."""
+
+    _allow_partial_inputs = True
+    returns_view = always_aliases = True
+
+    def strides(self, shape: Shape, strides: Shape, *args: Any) -> Shape:
+        """The strides of the results on one device."""
+        return strides
+
+    def check_pending(self, x: TensorSpec) -> None:
+        if self.passing(x.layout) != x.layout:
+            raise LayoutError(f"{self.op_name} needs {x!r} settled.")
+
+    def passing(self, layout: Layout) -> Layout:
+        """`layout` with only the reductions that may stay pending. A view could write a p-norm's term negative."""
+        return writable_layout(layout) if self.returns_view else layout
+
+    def __call__(self, x: Any, *args: Any) -> Any:
+        result = super().__call__(x, *args)
+        if self.returns_view and isinstance(x, DTensor):
+            shape, strides = x._spec.shape, strides_of(x)
+            for view in (result,) if isinstance(result, DTensor) else result:
+                view._strides = _view_strides(self, shape, strides, args, view._spec.shape)
+        return result
+
+
+def strides_of(x: DTensor) -> Shape | None:
+    """The strides that `x` has on one device, or None if it is contiguous there."""
+    return getattr(x, "_strides", None)
+
+
+@functools.lru_cache(4096)
+def _view_strides(op: ViewOp, shape: Shape, strides: Shape | None, args: Any, result: Shape) -> Shape | None:
+    if 0 in result:
+        return None
+    found = op.strides(shape, strides or dense_strides(shape), *args)
+    return None if all(n == 1 or a == b for n, a, b in zip(result, found, dense_strides(result))) else found
+
+
+def stand_in_for_view(name: str, copy: DTensor, base: DTensor, write: Callable[[DTensor], Any]) -> DTensor:
+    """`copy`, marked as what would be a view of `base`. After a write to it, `write` gets its new value."""
+    spec, shards = copy._spec, copy._shards
+    mark_copy(copy, base, name, lambda: write(spec.xp.wrap(shards, spec)))
+    return copy
+
+
+def write_through(name: str, base: DTensor, undo: Callable[[DTensor], DTensor]) -> Callable[[DTensor], Any]:
+    """The `write` for a copy that has all the elements of `base`, which `undo` puts back in their order."""
+    return lambda value: assign(base, undo(value), name)
+
+
+def whole_number(name: str, value: Any) -> int:
+    """A size or a position that an op got."""
+    if type(value) is int:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ArgumentError(f"{name} needs a whole number, but got {value!r}.")
+    return int(value.__index__())
+
+
+def whole_numbers(name: str, values: Any) -> Shape:
+    """A shape or some dims, given as a sequence or as one number."""
+    if isinstance(values, (tuple, list, range)) or getattr(values, "ndim", 0):
+        return tuple([value if type(value) is int else whole_number(name, value) for value in values])
+    return (whole_number(name, values),)
+
+
+def unpacked(values: tuple[Any, ...]) -> Any:
+    """The shape or dims of a method that takes both ``f(2, 3)`` and ``f((2, 3))``."""
+    return values[0] if len(values) == 1 else values
