@@ -39,7 +39,7 @@ def _run_group(collective: Collective, xp: Framework, posts: list[Post]) -> list
         stacked = xp.reshape(flat, (len(parts), parts[0].shape[0]))
         return xp.reduce_first(stacked, collective.reduction) if flat.shape[0] else flat
 
-    if collective.kind in ("all_reduce", "all_gather"):
+    if collective.kind in ("all_reduce", "all_gather", "broadcast"):
         result = combined([post.buffer for post in posts])
         return [result, *(xp.clone(result) for _ in posts[1:])]
     outgoing = [

@@ -1,0 +1,121 @@
+"""Collectives through MindSpore's engines: HCCL on Ascend, NCCL on GPU and mccl on CPU."""
+
+import functools
+import hashlib
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mindspore as ms
+from mindspore import communication, ops
+from mindspore.mint import distributed
+
+from hyper_parallel.base.dtypes import DType
+from hyper_parallel.base.framework import Array, Framework, framework_named
+from hyper_parallel.transport import settings
+from hyper_parallel.transport.base import Collective, Post
+from hyper_parallel.transport.composed import Engine, Members, exact_reductions, run_composed
+from hyper_parallel.transport.errors import LaunchError
+from hyper_parallel.transport.process import ProcessTransport
+
+
+class _Abilities(NamedTuple):
+    carries: tuple[str, ...]
+    floats: tuple[str, ...]  # the types that it reduces
+    integers: tuple[str, ...]
+    reduce_scatter: bool
+    exchange: bool
+
+
+_COMMON = ("int8", "int32", "float16", "float32")
+_ABILITIES = {
+    "Ascend": _Abilities((*_COMMON, "bfloat16"), ("float16", "bfloat16", "float32"), ("int32",), True, True),
+    "GPU": _Abilities(
+        (*_COMMON, "bool", "int64", "uint32", "uint64", "float64"),
+        ("float16", "float32", "float64"),
+        ("int32", "int64"),
+        True,
+        False,
+    ),
+    "CPU": _Abilities((*_COMMON, "int64", "float64"), ("float32",), (), False, False),
+}
+
+
+class MindSporeTransport(ProcessTransport):
+    """Uses the engine of MindSpore's device target, and starts it if the script has not."""
+
+    name = "mindspore"
+
+    def __init__(self) -> None:
+        xp = framework_named("mindspore")
+        if not communication.GlobalComm.INITED:
+            _start()
+        super().__init__(communication.get_rank(), communication.get_group_size())
+        self._engine = MindSporeEngine(xp, self.rank, self.world_size)
+
+    def run_post(self, collective: Collective, xp: Framework, post: Post) -> Array:
+        return run_composed(self._engine, collective, xp, post)
+
+
+class MindSporeEngine(Engine):
+    """Calls the primitives, since `mint.distributed` has no GPU kernels. mccl's send and recv corrupt later calls."""
+
+    def __init__(self, xp: Framework, rank: int, world_size: int) -> None:
+        super().__init__(rank)
+        self.xp, self._target = xp, ms.get_context("device_target")
+        self._can = _ABILITIES[self._target]
+        self.carries = frozenset(self._can.carries)
+        self.all_reduces = exact_reductions(self._can.floats, self._can.integers)
+        self.reduce_scatters = self.all_reduces if self._can.reduce_scatter else frozenset()
+        self._groups = {tuple(range(world_size)): communication.GlobalComm.WORLD_COMM_GROUP}
+
+    def _group(self, members: Members) -> str:
+        """The name of the group, which only its members make. HCCL takes names of at most 127 characters."""
+        if members not in self._groups:
+            name = f"hyper_parallel_{hashlib.sha256(repr(members).encode()).hexdigest()[:32]}"
+            communication.create_group(name, list(members))
+            self._groups[members] = name
+        return self._groups[members]
+
+    def placed(self, x: Array, like: Array | None = None) -> Array:
+        device = self._target if like is None else like.device.partition(":")[0]
+        return (x if x.device.startswith(device) else x.to(device)).contiguous()
+
+    def viewed(self, x: Array, dtype: DType) -> Array:
+        return x.view(getattr(ms, dtype.name))
+
+    def all_reduce(self, members: Members, x: Array, reduction: str) -> Array:
+        return _primitive(ops.AllReduce, reduction, self._group(members))(x)
+
+    def reduce_scatter(self, members: Members, x: Array, reduction: str) -> Array:
+        return _primitive(ops.ReduceScatter, reduction, self._group(members))(x)
+
+    def all_gather(self, members: Members, x: Array) -> Array:
+        return _primitive(ops.AllGather, self._group(members))(x)
+
+    def broadcast(self, members: Members, x: Array, root: int) -> Array:
+        return _primitive(ops.Broadcast, root, self._group(members))((x,))[0]
+
+    def exchange(self, members: Members, x: Array, sends: Sequence[int], receives: Sequence[int]) -> Array:
+        if not self._can.exchange:
+            return super().exchange(members, x, sends, receives)
+        result = self.xp.empty((sum(receives),), x)
+        distributed.all_to_all_single(result, x, list(receives), list(sends), self._group(members))
+        return result
+
+
+@functools.cache
+def _primitive(kind: type, *attributes: Any) -> Any:
+    return kind(*attributes)
+
+
+def _start() -> None:
+    """Join the job. msrun also runs the script as its scheduler, which serves the job in here and then exits."""
+    env = os.environ
+    if "MS_ROLE" not in env and ms.get_context("device_target") == "CPU":
+        raise LaunchError("The mindspore transport needs msrun's scheduler on CPU. Start the script with msrun.")
+    if env.get("MS_SCHED_HOST") == "127.0.0.1":
+        env.setdefault("MS_WORKER_IP", "127.0.0.1")  # or mccl listens on the first network interface
+    env.setdefault("MS_CPU_COMM_OP_TIMEOUT", str(math.ceil(min(settings.timeout(), 1e6)) + 5))
+    communication.init()

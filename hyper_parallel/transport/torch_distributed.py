@@ -1,0 +1,207 @@
+"""Collectives through torch.distributed: gloo for the host, NCCL for cuda and HCCL for npu."""
+
+import atexit
+import contextlib
+import os
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from hyper_parallel.base.dtypes import DType
+from hyper_parallel.base.framework import Array, Framework, framework_named
+from hyper_parallel.transport import settings
+from hyper_parallel.transport.base import Collective, Post
+from hyper_parallel.transport.composed import Engine, Members, exact_reductions, run_composed
+from hyper_parallel.transport.errors import CollectiveError, LaunchError
+from hyper_parallel.transport.faults import FAULTS
+from hyper_parallel.transport.pairwise import Messages, Pairwise
+from hyper_parallel.transport.process import ProcessTransport
+
+_DEVICE_BACKENDS = {"cuda": "nccl", "npu": "hccl"}
+_FLOATS = ("float16", "bfloat16", "float32")
+_EXACT = {
+    "nccl": exact_reductions((*_FLOATS, "float64"), ("int8", "uint8", "int32", "int64")),
+    "hccl": exact_reductions(_FLOATS, ("int32",)),
+}
+_REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_ARITHMETIC = {
+    "sum": (np.add, torch.add),
+    "prod": (np.multiply, torch.mul),
+    "max": (np.maximum, torch.maximum),
+    "min": (np.minimum, torch.minimum),
+}
+_TAG = 0x6870  # keeps our messages apart from the script's own on a group that it started
+_LONGEST_WAIT = 20 * 86400.0  # seconds; gloo counts milliseconds in 32 bits
+
+
+class TorchTransport(ProcessTransport):
+    """Uses the default process group, and starts one if the script has not."""
+
+    name = "torch"
+
+    def __init__(self) -> None:
+        patience = timedelta(seconds=min(2 * settings.timeout() + 60, _LONGEST_WAIT))  # our own timeout says more
+        if not dist.is_initialized():
+            store = _start_process_group(patience)
+            atexit.register(self._leave, store)
+        super().__init__(dist.get_rank(), dist.get_world_size())
+        backends = dict(item.split(":") for item in dist.get_backend_config().split(","))
+        self._host = Gloo(_backend_of("cpu"), patience) if backends.get("cpu") == "gloo" else None
+        self._devices = {
+            device: DeviceEngine(self.rank, device, backend, patience)
+            for device, backend in backends.items()
+            if backend != "gloo"
+        }
+
+    def run_post(self, collective: Collective, xp: Framework, post: Post) -> Array:
+        """Tensors travel on their own device's engine. Where the group has none, they go by way of the one it has."""
+        engine = self._devices.get(post.buffer.device.type) if self._devices and xp.name == "torch" else None
+        try:
+            if engine is None and self._host is not None:
+                return self._host.run(collective, xp, post)
+            return run_composed(engine or next(iter(self._devices.values())), collective, xp, post)
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+                raise
+            raise CollectiveError(
+                f"Rank {self.rank} lost a peer in {self.awaited()}. Another rank has failed, or exited without "
+                "calling it: look for that rank's error, or for code that only some ranks run."
+            ) from error
+
+    def _leave(self, store: Any) -> None:
+        """Close the connections, so that a rank which still waits for this one hears of it."""
+        if not FAULTS.in_rank or FAULTS.status:
+            return
+        self._host, self._devices = None, {}
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        if store is not None:  # rank 0 serves it, and the others may still be connecting through it
+            with contextlib.suppress(dist.DistError):
+                store.set(f"hyper_parallel/left/{self.rank}", "")
+                store.wait([f"hyper_parallel/left/{rank}" for rank in range(self.world_size if self.rank == 0 else 0)])
+
+
+class Gloo(Pairwise):
+    """Gloo's send and recv run on the calling thread and copy nothing, which none of its collectives can match."""
+
+    def __init__(self, backend: Any, patience: timedelta) -> None:
+        self._send, self._receive, self._patience = backend.send, backend.recv, patience
+
+    def start(self, sends: Messages, receives: Messages) -> list[Any]:
+        requests = [self._receive([_bytes(slot)], peer, _TAG) for peer, slot in receives]
+        return requests + [self._send([_bytes(data)], peer, _TAG) for peer, data in sends]
+
+    def wait(self, requests: list[Any]) -> None:
+        for request in requests:
+            request.wait(self._patience)
+
+    def combine(self, reduction: str, dtype: DType, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+        in_numpy, in_torch = _ARITHMETIC[reduction]
+        if out.dtype.kind == dtype.kind and dtype.name != "float16":
+            with np.errstate(all="ignore"):
+                in_numpy(a, b, out=out)
+        elif out.size:  # NumPy lacks the type, or only emulates it
+            first, second, total = (_bytes(each).view(getattr(torch, dtype.name)) for each in (a, b, out))
+            in_torch(first, second, out=total)
+
+
+def _bytes(array: np.ndarray) -> Array:
+    return torch.from_numpy((array if array.flags.writeable else array.copy()).view(np.uint8))
+
+
+class DeviceEngine(Engine):
+    """The collectives of the default group's backend for one type of device."""
+
+    def __init__(self, rank: int, device_type: str, backend: str, patience: timedelta) -> None:
+        super().__init__(rank)
+        self.xp, self._device_type, self._patience = framework_named("torch"), device_type, patience
+        self.all_reduces = self.reduce_scatters = _EXACT.get(backend, frozenset())
+        self._world = _backend_of(device_type)
+        self._groups = {tuple(range(self._world.size())): self._world}
+
+    def _group(self, members: Members) -> Any:
+        """A backend for `members`, which only they make.
+
+        `new_group` needs all ranks, or else names the group by how many this process has made, which differs.
+        """
+        if members not in self._groups:
+            name = f"hyper_parallel/{self._device_type}/{'-'.join(map(str, members))}"
+            store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())
+            backend = type(getattr(self._world, "wrapped_pg", self._world))  # TORCH_DISTRIBUTED_DEBUG wraps it
+            self._groups[members] = backend(store, members.index(self.rank), len(members), self._patience)
+        return self._groups[members]
+
+    def placed(self, x: Array, like: Array | None = None) -> Array:
+        device = like.device if like is not None else x.device if x.device.type == self._device_type else None
+        return x.detach().resolve_conj().resolve_neg().to(device or self._device_type).contiguous()
+
+    def viewed(self, x: Array, dtype: DType) -> Array:
+        return x.as_strided(x.shape, (1,)).view(getattr(torch, dtype.name))  # one element may have any stride
+
+    def all_reduce(self, members: Members, x: Array, reduction: str) -> Array:
+        result = x.clone()
+        self._group(members).allreduce([result], _REDUCE_OPS[reduction]).wait()
+        return result
+
+    def reduce_scatter(self, members: Members, x: Array, reduction: str) -> Array:
+        result, options = x.new_empty(len(x) // len(members)), dist.ReduceScatterOptions()
+        options.reduceOp = _REDUCE_OPS[reduction]
+        self._group(members)._reduce_scatter_base(result, x, options).wait()
+        return result
+
+    def all_gather(self, members: Members, x: Array) -> Array:
+        result = x.new_empty(len(x) * len(members))
+        self._group(members)._allgather_base(result, x).wait()
+        return result
+
+    def broadcast(self, members: Members, x: Array, root: int) -> Array:
+        self._group(members).broadcast(x, root).wait()
+        return x
+
+    def exchange(self, members: Members, x: Array, sends: Sequence[int], receives: Sequence[int]) -> Array:
+        result = x.new_empty(sum(receives))
+        self._group(members).alltoall_base(result, x, receives, sends).wait()
+        return result
+
+
+def _backend_of(device_type: str) -> Any:
+    return dist.group.WORLD._get_backend(torch.device(device_type))
+
+
+def _start_process_group(patience: timedelta) -> Any:
+    """Start the default group from the launcher's variables. Returns the store, if the ranks serve it themselves."""
+    env = os.environ
+    missing = [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in env]
+    if missing:
+        raise LaunchError(
+            f"The torch transport needs a process group, but none is started and {', '.join(missing)} is not set. "
+            "Start the script with torchrun, or call torch.distributed.init_process_group first."
+        )
+    rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+    local = env.get("LOCAL_WORLD_SIZE")
+    one_machine = int(local) == size if local else env["MASTER_ADDR"] in ("127.0.0.1", "localhost", "::1")
+    store = None
+    if one_machine:
+        for engine in ("GLOO", "NCCL"):
+            env.setdefault(f"{engine}_SOCKET_IFNAME", socket.if_indextoname(1))
+        if env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            store = _loopback_store(rank, size, int(env["MASTER_PORT"]), patience)
+    backends = ["cpu:gloo"]
+    for device_type, backend in _DEVICE_BACKENDS.items():
+        module = getattr(torch, device_type, None)
+        if module is not None and module.is_available():
+            module.set_device(int(env.get("LOCAL_RANK", rank)) % module.device_count())
+            backends.append(f"{device_type}:{backend}")
+    dist.init_process_group(",".join(backends), store=store, rank=rank, world_size=size, timeout=patience)
+    return store
+
+
+def _loopback_store(rank: int, size: int, port: int, patience: timedelta) -> Any:
+    """Left to itself, a store listens on every interface whatever its address."""
+    listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
+    return dist.TCPStore("127.0.0.1", port, size, rank == 0, patience, master_listen_fd=listener)
