@@ -16,6 +16,7 @@ from hyper_parallel.ops.gather import (
     IndexSelectDistributedOp,
 )
 from hyper_parallel.plan.planner import plan_redistribution
+from hyper_parallel.tensor import collectives
 from hyper_parallel.tensor.custom_shard import custom_shard
 from hyper_parallel.tensor.distribute import distribute_tensor, init_device_mesh
 from hyper_parallel.tensor.dtensor import DTensor
@@ -23,12 +24,17 @@ from hyper_parallel.tensor.op import DistributedOp
 from hyper_parallel.tensor.strict import strict
 from hyper_parallel.tensor.trace import trace
 from hyper_parallel.tools.verify import VerificationError, verify
+from hyper_parallel.training.shard_module import shard_module
+from hyper_parallel.training.styles import ColumnParallel, RowParallel, VocabParallel
+from hyper_parallel.transport.errors import CollectiveError, LaunchError
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
     "Blocked",
+    "CollectiveError",
+    "ColumnParallel",
     "DTensor",
     "DeviceMesh",
     "DistributedOp",
@@ -38,17 +44,22 @@ __all__ = [
     "GatherDistributedOp",
     "GatherNdDistributedOp",
     "IndexSelectDistributedOp",
+    "LaunchError",
     "Layout",
     "LayoutError",
     "Partial",
     "Placement",
     "Replicate",
+    "RowParallel",
     "Shard",
     "VerificationError",
+    "VocabParallel",
+    "collectives",
     "custom_shard",
     "distribute_tensor",
     "init_device_mesh",
     "plan_redistribution",
+    "shard_module",
     "strict",
     "trace",
     "verify",

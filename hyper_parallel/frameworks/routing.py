@@ -58,7 +58,7 @@ class Router:
         try:
             result = adapter(func, *args, **kwargs)
         except ArgumentError as error:
-            self._raise_as_one_device(error, func, args, kwargs)
+            self.raise_as_one_device(error, func, args, kwargs)
             result = NotImplemented
         except TypeError as error:
             if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
@@ -75,7 +75,7 @@ class Router:
             self._resolved[key] = self.adapters[key]
         return self._resolved.get(key, _no_rule)
 
-    def _raise_as_one_device(
+    def raise_as_one_device(
         self, refusal: ArgumentError, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         """Let the framework reject the arguments itself, on blanks. If it takes them, only the rule is too narrow."""

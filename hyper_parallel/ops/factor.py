@@ -13,7 +13,7 @@ from hyper_parallel.layout.reductions import canonical_reduction
 from hyper_parallel.layout.split import Split
 from hyper_parallel.ops.linearity import Linearity, Passage, is_operand
 from hyper_parallel.ops.notation import Label, Signature, parse, signature_of
-from hyper_parallel.tensor.describe import Call
+from hyper_parallel.tensor.describe import Call, is_tensor
 from hyper_parallel.tensor.dispatch import Kernel
 from hyper_parallel.tensor.op import DistributedOp, InferResult
 from hyper_parallel.tensor.spec import TensorSpec
@@ -195,7 +195,7 @@ def _without_addends(xp: Framework, kernel: Kernel, places: list[tuple[int, int]
     """`kernel` for a rank that must not count these addends, since the first rank of its group does."""
 
     def nothing(value: Any) -> Any:
-        if is_array(value):
+        if is_tensor(value):
             return xp.keep(False, value, xp.dtype(value).identity("sum"))
         return type(value)(-0.0)
 
@@ -223,7 +223,7 @@ def padded(xp: Framework, kernel: Kernel, reduction: str, shapes: Sequence[tuple
         return x
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree.map_leaves(filled, (args, kwargs), is_array)
+        args, kwargs = tree.map_leaves(filled, (args, kwargs), is_tensor)
         result = kernel(*args, **kwargs)
         outputs = zip(tree.leaves(result, is_array), shapes)
         cropped = [x if all(shape) else xp.read(x, tuple(slice(0, size) for size in shape)) for x, shape in outputs]

@@ -108,10 +108,7 @@ class Exchange(Step):
         kept = common_piece(source, rank, target, rank) if holds and wants else None
         if self.kind == "slice":
             return Route((rank,), shape, kept, {}, {})
-        if self._same_mesh:
-            group = source.mesh.group(self.group_axes, rank)
-        else:
-            group = tuple(sorted({*source.rank_list, *target.rank_list}))
+        group = source.mesh.group(self.group_axes, rank) if self._same_mesh else self.ranks
         receives = self._receives(rank) if wants else {}
         if self.kind == "all_gather" and kept is not None:
             sends, receives[rank], kept = {rank: kept[0]}, kept[1], None

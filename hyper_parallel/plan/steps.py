@@ -49,6 +49,11 @@ class Step:
         return names(self.group_axes)
 
     @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """All that take the step together."""
+        return tuple(sorted({*self.source.rank_list, *self.target.rank_list}))
+
+    @cached_property
     def incoming(self) -> np.ndarray:
         """The elements that each rank of the target mesh receives, in the order of its `rank_list`."""
         return np.zeros(self.target.mesh.size(), np.int64)

@@ -68,7 +68,7 @@ def choose(
     except ArgumentError:
         raise
     except LayoutError as error:
-        refusal = error
+        refusal = error.with_traceback(None)  # the frames would keep the operands alive in a cycle
 
     def cost(position: int, layout: Layout) -> tuple[int, int]:
         plans = [plan_move(*on_common_root(given[position], layout))]
@@ -85,7 +85,8 @@ def choose(
 
     def price(choice: Choice) -> tuple[int, int]:
         moved, collectives = map(sum, zip(*map(cost, itertools.count(), choice.layouts)))
-        return (moved + _debt(specs, choice) if moved else 0), collectives
+        debt = _debt(specs, choice) if moved else 0
+        return moved + debt, collectives + bool(debt)
 
     proposals = dict.fromkeys(map(tuple, op.propose_layouts(describe(start), start)))
     best = min(accepted(proposals), key=price, default=None)

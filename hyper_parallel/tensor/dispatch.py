@@ -19,6 +19,7 @@ from hyper_parallel.tensor.results import wrap_outputs
 from hyper_parallel.tensor.storage import mark_copy, storage_of
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.write import after_write, assign, before_write
+from hyper_parallel.transport.world import current_transport, on_transport_change
 
 Kernel = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -51,6 +52,7 @@ class Decision:
 
 decisions: BoundedCache[Decision] = BoundedCache(8192)
 _recent = decisions.recent
+on_transport_change(decisions.clear)
 
 
 def dispatch(op: Any, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], writes: tuple[int, ...] = ()) -> Any:
@@ -190,8 +192,12 @@ def _moved_inputs(op: Any, decision: Decision, given: list[Any], operands: list[
     if not changing:
         return operands
     inputs = list(operands)
+    done: dict[tuple[int, Layout], DTensor] = {}  # a tensor that is passed twice moves once
     for position in sorted(changing):
-        inputs[position] = moved(operands[position], decision.layouts[position], decision.why, position in owned)
+        operand, layout = operands[position], decision.layouts[position]
+        if (id(operand), layout) not in done or position in owned:
+            done[id(operand), layout] = moved(operand, layout, decision.why, position in owned)
+        inputs[position] = done[id(operand), layout]
     if op.returns_view and 0 in changing and isinstance(given[0], DTensor):
         _mark_moved_view(op, inputs[0], given[0])
     return inputs
@@ -233,7 +239,8 @@ def _shortcut(
     [kernel, *others], layouts = decision.kernels, decision.outputs or ()
     tensors = list(filter(is_dtensor, given))
     xp = tensors[0]._spec.xp
-    tracks_plain = any(xp.needs_grad(tensor) for tensor in given if not is_dtensor(tensor))
+    # A plain operand needs the full path to have its gradient summed, or its replicas compared.
+    tracks_plain = any(xp.needs_grad(x) or current_transport().checking for x in given if not is_dtensor(x))
     if others or op._argument_keys is None or tracks_plain or any(layout.shape is None for layout in layouts):
         return None
     if sum(map(is_dtensor, args)) < len(tensors):

@@ -11,12 +11,13 @@ from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.layout.placements import Placement
 from hyper_parallel.plan.planner import on_common_root, plan_move
 from hyper_parallel.tensor import borders
-from hyper_parallel.tensor.communicate import hosted
+from hyper_parallel.tensor.communicate import check_replicas, hosted
 from hyper_parallel.tensor.move import check_reducible
 from hyper_parallel.tensor.shapes import fitted
 from hyper_parallel.tensor.spec import TensorSpec, spec_of
 from hyper_parallel.tensor.storage import Storage, storage_of
 from hyper_parallel.tensor.strict import Why, is_strict, refuse
+from hyper_parallel.transport.world import current_transport
 
 
 class _Memo(NamedTuple):
@@ -208,6 +209,8 @@ def replicated(value: Array, mesh: DeviceMesh, op: str) -> DTensor:
     """A plain tensor as a replicated one, for an op to read. Simulated ranks share its memory."""
     xp, layout = framework_of(value), Layout.replicated(mesh, value.shape)
     why = Why(op, "a plain tensor counts as replicated")
+    if current_transport().checking:
+        check_replicas(mesh, {"its operand": value}, op)
     return wrap(xp, borders.enter(xp, [xp.adopt(value)], layout, mesh.axes, why), layout)
 
 

@@ -30,7 +30,7 @@ def _communicate(
         Post(rank, route.group, _pack(xp, route, held.get(rank, like)), route.send_counts, route.receive_counts)
         for rank, route in routes.items()
     ]
-    collective = Collective(step.kind, step.axes, step.elements, why.op, why.reason, step.reduction)
+    collective = Collective(step.kind, step.axes, step.elements, why.op, why.reason, step.reduction, step.ranks)
     return dict(zip(routes, communicate(collective, xp, posts)))
 
 

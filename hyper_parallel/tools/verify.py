@@ -174,8 +174,8 @@ class _ValueCheck:
     def _works_locally(self, case: Case, expected: list[Any]) -> bool:
         """Whether the plain function on the shards of a 1-D mesh gives replicas, shards or terms of the results."""
         mesh = next(filter(None, case)).mesh
-        if mesh.ndim > 1 or not expected:
-            return False
+        if mesh.ndim > 1 or not expected or not self._subject.xp.accepts_empty:
+            return False  # a framework that is fragile on odd shards may abort the process instead of raising
         inputs = self._subject.inputs(self._values, case)
         try:
             by_rank = [

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.base import tree
+from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.base.framework import Array
 from hyper_parallel.frameworks.numpy.primitives import NumpyPrimitives
 from hyper_parallel.frameworks.routing import Router
@@ -91,7 +92,11 @@ def _call(key: Any, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     distributed = tree.leaves((args, rest), is_dtensor)
     results = ROUTER.call(key, func, args, rest) if distributed else func(*args, **rest)
     results = results if isinstance(results, tuple) else (results,)
-    written = [result if out is None else _store(out, result, key, rest) for out, result in zip(outs, results)]
+    try:
+        written = [result if out is None else _store(out, result, key, rest) for out, result in zip(outs, results)]
+    except ArgumentError as error:
+        ROUTER.raise_as_one_device(error, func, args, kwargs)
+        raise
     return written[0] if len(written) == 1 else tuple(written)
 
 
@@ -99,7 +104,7 @@ def _store(out: Any, result: Any, key: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(key, np.ufunc):
         casting = kwargs.get("casting", "same_kind")
         if not np.can_cast(result.dtype, out.dtype, casting):
-            raise TypeError(f"{key.__name__} cannot write {result.dtype} to {out.dtype} under casting={casting!r}.")
+            raise ArgumentError(f"{key.__name__} cannot write {result.dtype} to {out.dtype} under casting={casting!r}.")
         if result.shape != out.shape and key.signature is None:
             result = np.broadcast_to(result, out.shape)
     if not isinstance(out, DTensor) and not isinstance(result, DTensor):

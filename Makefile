@@ -1,0 +1,40 @@
+# Each target makes the virtual environment that it needs. Choose the interpreter with PYTHON=python3.11.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+COVERAGE := COVERAGE_RCFILE=$(CURDIR)/ci/coveragerc $(BIN)/python -m coverage
+
+.PHONY: demo test lint conformance bench docs clean
+
+demo: $(VENV)/.demo  ## Run distilgpt2 sharded on MindSpore; pass flags with ARGS="--mesh tp=5"
+	$(BIN)/hyper-parallel demo $(ARGS)
+
+test: lint  ## Lint, then run the tests under the coverage gate
+	$(COVERAGE) erase
+	$(COVERAGE) run -m pytest -n 2 --dist worksteal -q
+	$(COVERAGE) combine -q
+	$(COVERAGE) json -q -o .coverage.json
+	$(BIN)/python ci/coverage_gate.py .coverage.json
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+conformance: $(VENV)/.dev  ## Compare all of PyTorch's OpInfo database with one device
+	$(BIN)/python -m tests.conformance.opinfo
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[demo]"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml ci/constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c ci/constraints.txt -e ".[dev]"
+	touch $@
+
+clean:
+	rm -rf $(VENV) .coverage* .mypy_cache .ruff_cache .pytest_cache .import_linter_cache *.egg-info

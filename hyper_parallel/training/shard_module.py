@@ -1,0 +1,64 @@
+"""Shards a model in place, by a plan."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from hyper_parallel.base.modules import modules_of
+from hyper_parallel.layout.layout import Layout
+from hyper_parallel.layout.mesh import DeviceMesh
+from hyper_parallel.tensor.communicate import check_replicas
+from hyper_parallel.tensor.distribute import distribute_tensor
+from hyper_parallel.tensor.dtensor import DTensor
+from hyper_parallel.training.hooks import LayoutHook, is_composite_norm, settle_inputs
+from hyper_parallel.training.plans import resolve_plan
+
+Model = TypeVar("Model")
+
+
+def shard_module(model: Model, mesh: DeviceMesh | Layout, plan: Mapping[str, Any]) -> Model:
+    """Distribute a model's parameters in place, and return it. A plan that does not fit changes nothing.
+
+    Args:
+        plan: maps glob patterns to layouts (a tuple of entries, a `Layout` or placements). A pattern matches the names
+            of parameters and buffers; with ``:input`` or ``:output`` after it, or a shorthand such as
+            `hp.ColumnParallel` as its value, it matches those of modules. Other parameters become replicated, other
+            buffers stay plain, and tied weights stay tied.
+    """
+    mesh = mesh.mesh if isinstance(mesh, Layout) else Layout.from_device_mesh(mesh).mesh
+    modules = modules_of(model)
+    resolved = resolve_plan(modules, model, mesh, plan)
+    layers = dict(modules.walk(model))
+    hooks = {(path, end): LayoutHook(f"{path}:{end}", spec, mesh) for (path, end), spec in resolved.ends.items()}
+    plain = {
+        slots[0].path: slots[0].tensor for slots, _ in resolved.tensors if not isinstance(slots[0].tensor, DTensor)
+    }
+    check_replicas(mesh, plain, "shard_module")
+    del plain
+
+    while resolved.tensors:  # each whole tensor is freed before the next is copied
+        slots, layout = resolved.tensors.pop()
+        tensor = slots[0].tensor
+        if layout is None and any(slot.is_parameter for slot in slots) and not isinstance(tensor, DTensor):
+            layout = Layout.replicated(mesh, tensor.shape)
+        if layout is not None:
+            sharded = _distributed(tensor, layout)
+            for slot in slots:
+                modules.replace(slot, sharded)
+
+    for (path, end), hook in hooks.items():
+        if end == "input":
+            layers[path].register_forward_pre_hook(hook.on_inputs, with_kwargs=True)
+        else:
+            layers[path].register_forward_hook(hook.on_output)
+    for layer in {id(layer): layer for layer in layers.values()}.values():
+        if is_composite_norm(layer) and not modules.children(layer):
+            layer.register_forward_pre_hook(settle_inputs, with_kwargs=True)
+    return model
+
+
+def _distributed(tensor: Any, layout: Layout) -> Any:
+    if not isinstance(tensor, DTensor):
+        return distribute_tensor(tensor, layout)
+    if tensor.layout == layout:
+        return tensor
+    return tensor._spec.xp.distributed(tensor, lambda value: value.redistribute(layout))
