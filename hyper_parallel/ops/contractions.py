@@ -43,7 +43,7 @@ class Product(FactorOp):
 
 
 class MatMul(Product):
-    """``matmul(a, b, transpose_a=False, transpose_b=False)``: batch dims broadcast, and a split of k is a pending sum."""
+    """``matmul(a, b, transpose_a=False, transpose_b=False)``: batch dims broadcast, and a split k is a pending sum."""
 
     def signature(self, call: Call) -> Signature:
         a, b = call[:2]
@@ -71,7 +71,7 @@ class AddedProduct(FactorOp):
         signature = contracted(product.inputs, output)
         inputs = [broadcast_labels(self.op_name, addend.shape, output, sizes), *product.inputs]
         # An infinite scale would turn the terms of a sum into infinities of both signs.
-        scales = tree.leaves(call.kwargs, lambda value: isinstance(value, Number))
+        scales = tree.leaves((call[3:], call.kwargs), lambda value: isinstance(value, Number))
         finite = all(scale.is_finite for scale in scales)
         return signature._replace(inputs=inputs, reduced=signature.reduced if finite else {})
 

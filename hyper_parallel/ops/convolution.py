@@ -18,7 +18,7 @@ class Window(NamedTuple):
     """How a kernel slides. Each field has a number for each spatial dim."""
 
     stride: tuple[int, ...]
-    padding: tuple[int, ...] | str  # on each side, or "same" or "valid"
+    padding: tuple[int, ...] | str  # "same", "valid", for each dim, or before and after each dim
     dilation: tuple[int, ...]
     output_padding: tuple[int, ...] | None = None  # only a transposed convolution has one
 
@@ -38,7 +38,12 @@ class Window(NamedTuple):
 
     def result_size(self, dim: int, size: int, kernel: int) -> int:
         stride, reach = self.stride[dim], self.dilation[dim] * (kernel - 1)
-        padding = (reach if self.padding == "same" else 0) if isinstance(self.padding, str) else 2 * self.padding[dim]
+        if isinstance(self.padding, str):
+            padding = reach if self.padding == "same" else 0
+        elif len(self.padding) == len(self.stride):
+            padding = 2 * self.padding[dim]
+        else:
+            padding = sum(self.padding[2 * dim : 2 * dim + 2])
         if self.output_padding is not None:
             return (size - 1) * stride - padding + reach + self.output_padding[dim] + 1
         return (size + padding - reach - 1) // stride + 1 if stride > 0 else 0
@@ -111,3 +116,4 @@ class Convolution(FactorOp):
 
 
 convolution = Convolution("convolution", linear_in=(0, 1), addends=(2,))
+bias_add = FactorOp("bias_add", "batch channel ..., channel -> batch channel ...", addends=(0, 1))

@@ -1,7 +1,7 @@
 import pytest
 
 import hyper_parallel as hp
-from tests.support.frameworks import F, Tensors, floats
+from tests.support.frameworks import F, Tensors, floats, ops
 from tests.support.samples import Sample, verified
 
 
@@ -11,7 +11,20 @@ def convolution(name, *shapes, note="", **options):
     return Sample("convolution", *tensors, note=f"{name} {note}", limit=12, non_finite=False, **calls)
 
 
+def primitive(name, x, weight, *rest, **attrs):
+    def call(*tensors):
+        return getattr(ops, name)(weight[0], weight[2:], **attrs)(*tensors, *rest)
+
+    note = f"{name} {attrs.get('pad_mode', '')}"
+    return Sample("convolution", floats(*x), floats(*weight), note=note, limit=8, non_finite=False, mindspore=call)
+
+
 SAMPLES = [
+    primitive("Conv2D", (2, 3, 5, 4), (5, 3, 2, 3), pad_mode="same", stride=2),
+    primitive("Conv2D", (2, 6, 4, 4), (9, 2, 2, 2), pad_mode="pad", pad=(0, 1, 2, 1), group=3),
+    primitive("Conv3D", (2, 3, 3, 2, 3), (2, 3, 2, 1, 2)),
+    primitive("Conv2DTranspose", (2, 3, 2, 3), (3, 5, 2, 2), (2, 5, 4, 6), pad_mode="same", stride=2),
+    Sample("bias_add", floats(3, 5, 2), floats(5), mindspore=lambda x, bias: ops.bias_add(x, bias)),
     convolution("conv1d", (3, 7), (5, 3, 3), padding="same", dilation=2),
     convolution("conv2d", (2, 3, 5, 4), (5, 3, 2, 3), (5,), stride=(2, 1), padding=1),
     convolution("conv2d", (2, 6, 4, 4), (9, 2, 2, 2), (9,), note="groups", groups=3, padding="valid"),

@@ -5,7 +5,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.ops import contractions
-from tests.support.frameworks import F, Tensors, floats, integers, to_numpy, torch
+from tests.support.frameworks import F, Tensors, floats, integers, mint, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
 
@@ -19,18 +19,29 @@ SAMPLES = [
     product("matmul", (3,), (2, 3, 4), note="row", numpy=np.matmul, torch=lambda a, b: b.__rmatmul__(a)),
     product("matmul", (2, 4, 3), (3,), note="column", numpy=np.matmul, torch=lambda a, b: a.matmul(other=b)),
     Sample("matmul", integers(3, 5) > 2, integers(5, 2) > 2, note="bool", limit=8, numpy=np.matmul),
-    product("mm", (5, 3), (3, 4), torch=lambda a, b: torch.mm(a, mat2=b)),
-    product("bmm", (3, 2, 5), (3, 5, 4), torch=lambda a, b: a.bmm(b)),
+    product("matmul", (3, 5), (4, 3), note="transposed", mindspore=lambda a, b: ops.MatMul(True, True)(a, b)),
+    product("matmul", (2, 5, 3), (2, 4, 3), note="batched", mindspore=lambda *x: ops.BatchMatMul(False, True)(*x)),
+    product("mm", (5, 3), (3, 4), torch=lambda a, b: torch.mm(a, mat2=b), mindspore=lambda a, b: a.mm(b)),
+    product("bmm", (3, 2, 5), (3, 5, 4), torch=lambda a, b: a.bmm(b), mindspore=lambda a, b: mint.bmm(a, b)),
     product("mv", (5, 3), (3,), torch=lambda a, b: torch.mv(a, b)),
     product("dot", (5,), (5,), numpy=np.vdot, torch=lambda a, b: torch.dot(a, b)),
     product("outer", (5,), (3,), numpy=np.outer, torch=lambda a, b: torch.outer(a, b)),
     product("addmm", (4,), (5, 3), (3, 4), torch=lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=-2), limit=20),
     product("addmm", (5, 4), (5, 3), (3, 4), note="in place", torch=lambda c, a, b: c.clone().addmm_(a, mat2=b)),
+    product("addmm", (5, 4), (5, 3), (3, 4), note="method", mindspore=lambda c, a, b: c.addmm(a, b, beta=2)),
     product("addmv", (1,), (5, 3), (3,), torch=lambda c, a, b: torch.addmv(c, a, b, beta=3)),
     product("addr", (5, 1), (5,), (3,), torch=lambda c, a, b: torch.addr(c, a, b, alpha=0.5)),
     product("addbmm", (2, 4), (3, 2, 5), (3, 5, 4), torch=lambda c, a, b: torch.addbmm(c, a, b, beta=2)),
     product("baddbmm", (3, 1, 4), (3, 2, 5), (3, 5, 4), torch=lambda c, a, b: torch.baddbmm(c, a, b, beta=0)),
-    product("linear", (2, 3, 5), (4, 5), (4,), torch=lambda x, w, b: F.linear(x, w, b), limit=20),
+    product(
+        "linear",
+        (2, 3, 5),
+        (4, 5),
+        (4,),
+        torch=lambda x, w, b: F.linear(x, w, b),
+        mindspore=lambda *args: ops.dense(*args),
+        limit=20,
+    ),
     product("linear", (3, 5), (5,), note="vector", torch=lambda x, w: F.linear(x, w)),
     product(
         "tensordot",

@@ -1,0 +1,78 @@
+"""Matrix products and convolutions in MindSpore."""
+
+import functools
+from typing import Any
+
+from mindspore import Tensor, ops
+
+from hyper_parallel.frameworks.mindspore.tensor import ROUTER
+from hyper_parallel.frameworks.routing import Adapter
+from hyper_parallel.ops import contractions
+from hyper_parallel.ops.convolution import Window, convolution
+from hyper_parallel.tensor.dispatch import dispatch
+
+_CHANNELS_LAST = 1  # the number of the format NHWC
+
+ROUTER.local(contractions.matmul)(ops.matmul)
+ROUTER.local(contractions.linear)(ops.dense)
+
+
+def _product(op: Any, count: int) -> Adapter:
+    """The adapter of a product whose first `count` arguments are its tensors."""
+
+    def adapter(func: Any, *args: Any, **named: Any) -> Any:
+        is_tensor = [isinstance(each, Tensor) for each in (*args, *named.values())]
+        if len(args) < count or not all(is_tensor[:count]) or any(is_tensor[count:]):
+            return NotImplemented
+        return dispatch(op, func, args, named)
+
+    return adapter
+
+
+ROUTER.route("MatMulExt", "MatMul", "BatchMatMul")(_product(contractions.matmul, 2))
+ROUTER.route("BatchMatMulExt")(_product(contractions.bmm, 2))
+for _op in (contractions.mm, contractions.mv, contractions.dot, contractions.outer):
+    ROUTER.route(_op.op_name.title())(_product(_op, 2))
+for _added in (contractions.addmm, contractions.addmv, contractions.addbmm, contractions.baddbmm):
+    ROUTER.route(_added.op_name.title())(_product(_added, 3))
+
+
+@ROUTER.route("Dense")
+def _route_dense(func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return dispatch(contractions.linear, func, (input, weight, bias), {})
+
+
+@functools.lru_cache(maxsize=256)
+def _primitive(window: Window, filters: tuple[int, ...], groups: int) -> Any:
+    """MindSpore builds the channel counts into a primitive, so a shard needs one of its own."""
+    stride, padding, dilation, output_padding = window
+    settings = {"pad_mode": padding} if isinstance(padding, str) else {"pad_mode": "pad", "pad": padding}
+    kind = ops.Conv2DTranspose if output_padding else ops.Conv2D if len(stride) == 2 else ops.Conv3D
+    return kind(filters[0], filters[2:], stride=stride, dilation=dilation, group=groups, **settings)
+
+
+@ROUTER.local(convolution)
+def _convolution(x: Tensor, weight: Tensor, _: None, window: Window, groups: int) -> Tensor:
+    convolve = _primitive(window, weight.shape, groups)
+    if not window.output_padding:
+        return convolve(x, weight)
+    sizes = [window.result_size(dim, x.shape[dim + 2], weight.shape[dim + 2]) for dim in range(2)]
+    return convolve(x, weight, (x.shape[0], weight.shape[1] * groups, *sizes))
+
+
+@ROUTER.route("Conv2D", "Conv3D", "Conv2DTranspose")
+def _route_convolution(func: Any, x: Tensor, weight: Tensor, shape: tuple[int, ...] | None = None) -> Any:
+    attrs, ndim = func.attrs, 3 if func.name == "Conv3D" else 2
+    if not attrs["data_format"].startswith("NC") or x.ndim != ndim + 2 or weight.ndim != x.ndim:
+        return NotImplemented
+    if (attrs["out_channel"], *attrs["kernel_size"]) != (weight.shape[0], *weight.shape[2:]):
+        return NotImplemented
+    mode = attrs["pad_mode"].lower()
+    window = Window(attrs["stride"][-ndim:], attrs["pad"] if mode == "pad" else mode, attrs["dilation"][-ndim:])
+    if shape is not None:
+        if tuple(shape[:2]) != (x.shape[0], weight.shape[1] * attrs["group"]):
+            return NotImplemented
+        least = window._replace(output_padding=(0, 0))
+        extra = (shape[dim + 2] - least.result_size(dim, x.shape[dim + 2], weight.shape[dim + 2]) for dim in range(2))
+        window = window._replace(output_padding=tuple(extra))
+    return convolution(x, weight, None, window, attrs["group"])

@@ -1,0 +1,161 @@
+"""Subscripts, masks, scatters and index updates in MindSpore."""
+
+import math
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, mint, ops
+
+from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
+from hyper_parallel.frameworks.routing import Adapter
+from hyper_parallel.ops import gather, indexing, masks, scatter, subscripts
+from hyper_parallel.tensor.dispatch import dispatch
+from hyper_parallel.tensor.dtensor import DTensor
+
+_DIALECT = subscripts.Dialect(FRAMEWORK)
+_REDUCTIONS = ("none", "add")  # by MindSpore's numbers
+
+
+def _is_index(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype in (ms.int32, ms.int64)
+
+
+def _like(value: Any, x: Tensor) -> Tensor:
+    """A number or a list as a tensor of the type and device of `x`."""
+    shard = x._shards[0] if isinstance(x, DTensor) else x
+    return ops.cast(FRAMEWORK.from_numpy(np.array(value), shard), x.dtype)
+
+
+@ROUTER.local(indexing.index)
+def _index(x: Tensor, indices: tuple[Any, ...]) -> Tensor:
+    return x[subscripts.native_key(indices)]
+
+
+@ROUTER.local(scatter.index_put)
+def _index_put(x: Tensor, indices: tuple[Any, ...], values: Tensor, accumulate: bool) -> Tensor:
+    if accumulate:
+        return x.index_put(list(indices), values, True)
+    result = FRAMEWORK.clone(x)  # on CPU, the assignment would leave the views of `x` behind
+    if values.size:
+        result[subscripts.native_key(indices)] = values
+    FRAMEWORK.assign(x, result)
+    return x
+
+
+def _index_put_copy(x: Tensor, *arguments: Any) -> Tensor:
+    return _index_put(FRAMEWORK.clone(x), *arguments)
+
+
+@ROUTER.route("__getitem__")
+def _route_get_item(_: Any, x: Tensor, key: Any) -> Any:
+    return subscripts.get_item(_DIALECT, x, key)
+
+
+@ROUTER.route("__setitem__")
+def _route_set_item(_: Any, x: Tensor, key: Any, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        value = _like(value, x)
+    subscripts.set_item(_DIALECT, x, key, value if value.dtype == x.dtype else ops.cast(value, x.dtype))
+
+
+@ROUTER.route("IndexPut")
+def _route_index_put(func: Any, x: Tensor, values: Tensor, indices: Any) -> Any:
+    if values.ndim != 1 or len(indices) != x.ndim or not all(_is_index(each) and each.ndim == 1 for each in indices):
+        return NotImplemented
+    return dispatch(scatter.index_put, _index_put_copy, (x, tuple(indices), values, bool(func.attrs["accumulate"])), {})
+
+
+@ROUTER.local(masks.nonzero)
+def _nonzero(x: Tensor) -> Tensor:
+    return ops.nonzero(x) if x.size else FRAMEWORK.from_numpy(np.zeros((0, x.ndim), np.int64), x)
+
+
+@ROUTER.local(masks.masked_select)
+def _masked_select(x: Tensor, mask: Tensor, dim: int) -> Tensor:
+    found = _nonzero(FRAMEWORK.reshape(mask, (mask.size,)))
+    rows = FRAMEWORK.reshape(x, (*x.shape[:dim], mask.size, *x.shape[dim + mask.ndim :]))
+    return FRAMEWORK.local.take(rows, FRAMEWORK.reshape(found, found.shape[:1]), dim)
+
+
+@ROUTER.route("MaskedSelect")
+def _route_masked_select(_: Any, input: Tensor, mask: Tensor) -> Any:
+    return masks.select_elements(input, mask)
+
+
+@ROUTER.route("NonZero", "NonZeroExt")
+def _route_nonzero(func: Any, input: Tensor, *, as_tuple: bool = False) -> Any:
+    return subscripts.nonzero_columns(input) if as_tuple or func.name == "NonZeroExt" else masks.nonzero(input)
+
+
+@ROUTER.route("Take")
+def _route_take(_: Any, x: Tensor, indices: Tensor, axis: int | None = None, mode: str = "clip") -> Any:
+    if mode != "clip" or not _is_index(indices) or not x.size or not -x.ndim <= (axis or 0) < x.ndim:
+        return NotImplemented
+    size = math.prod(x.shape) if axis is None else x.shape[axis]
+    indices = mint.where(indices < 0, indices + size, indices)
+    indices = mint.where(indices < 0, 0, mint.where(indices < size, indices, size - 1))
+    return gather.take(x.reshape(-1), indices, 0) if axis is None else gather.take(x, indices, axis)
+
+
+@ROUTER.local(indexing.one_hot)
+def _one_hot(index: Tensor, classes: int, dim: int, *values: Tensor) -> Tensor:
+    return ops.one_hot(index, classes, *values, axis=dim)
+
+
+@ROUTER.route("OneHot")
+def _route_one_hot(_: Any, indices: Tensor, depth: int, on_value: Tensor, off_value: Tensor, axis: int) -> Any:
+    return indexing.one_hot(indices, depth, axis, on_value, off_value)
+
+
+def _update(op: Any, index_place: int) -> Adapter:
+    """The adapter of an update whose arguments are in the op's order."""
+
+    def adapter(func: Any, *args: Any, **named: Any) -> Any:
+        fits = len(args) > index_place + 1 and _is_index(args[index_place])
+        return dispatch(op, func, args, named) if fits else NotImplemented
+
+    return adapter
+
+
+ROUTER.route("Scatter", "ScatterValue")(_update(scatter.scatter, 2))
+ROUTER.route("ScatterAddExt")(_update(scatter.scatter_add, 2))
+ROUTER.route("IndexAddExt")(_update(scatter.index_add, 2))
+ROUTER.route(*(f"TensorScatter{kind}" for kind in ("Update", "Mul", "Div", "Max", "Min")))(
+    _update(scatter.scatter_nd, 1)
+)
+ROUTER.route("TensorScatterAdd", "TensorScatterSub", "DeprecatedScatterAdd")(_update(scatter.scatter_nd_add, 1))
+ROUTER.local(scatter.scatter_nd)(ops.TensorScatterUpdate())
+ROUTER.local(scatter.scatter_nd_add)(ops.tensor_scatter_add)
+
+
+@ROUTER.route("ScatterNd")
+def _route_scatter_nd(_: Any, indices: Tensor, updates: Tensor, shape: tuple[int, ...]) -> Any:
+    return scatter.scatter_nd_add(_like(0, updates).broadcast_to(tuple(shape)), indices, updates)
+
+
+@ROUTER.local(scatter.scatter)
+def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return ops.tensor_scatter_elements(x, index, source, dim)
+
+
+@ROUTER.local(scatter.scatter_add)
+def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return ops.tensor_scatter_elements(x, index, source, dim, "add")
+
+
+@ROUTER.route("TensorScatterElements")
+def _route_scatter_elements(_: Any, x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduce: int) -> Any:
+    if reduce >= len(_REDUCTIONS) or indices.shape != updates.shape:
+        return NotImplemented
+    return (scatter.scatter_add if _REDUCTIONS[reduce] == "add" else scatter.scatter)(x, axis, indices, updates)
+
+
+@ROUTER.local(scatter.index_update)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    return ops.index_fill(x, dim, index, value)
+
+
+@ROUTER.route("IndexFill")
+def _route_index_fill(_: Any, x: Tensor, dim: Tensor, index: Tensor, value: Tensor) -> Any:
+    return scatter.index_update(x, int(dim), index, value)

@@ -1,0 +1,138 @@
+import numpy as np
+import pytest
+
+import hyper_parallel as hp
+from tests.support.frameworks import Tensors, floats, integers, mint, ms, ops, to_numpy, torch
+from tests.support.samples import Sample, verified
+
+X, ROWS = floats(5, 3), np.array([4, 0, 4, 2])
+DISTINCT = np.array([[4, 0, 2], [1, 3, 4]])
+POINTS = np.array([[4, 0], [1, 2], [0, 1]])
+
+
+def in_place(write):
+    def call(x, *args):
+        y = x * 1
+        write(y, *args)
+        return y
+
+    return call
+
+
+def update(op, note, *args, limit=8, **calls):
+    return Sample(op, X, *args, note=note, limit=limit, **calls)
+
+
+SAMPLES = [
+    update(
+        "scatter",
+        "",
+        DISTINCT,
+        floats(2, 3),
+        limit=14,
+        numpy=in_place(lambda x, at, source: np.put_along_axis(x, at, source, 0)),
+        torch=lambda x, at, source: torch.scatter(x, 0, at, src=source),
+        mindspore=lambda x, at, source: ops.tensor_scatter_elements(x, at, source),
+    ),
+    update(
+        "scatter",
+        "value",
+        integers(5, 2, high=3),
+        torch=in_place(lambda x, at: x.scatter_(-1, at, 2.5)),
+        mindspore=lambda x, at: mint.scatter(x, 1, at, 2.5),
+        gradients=False,
+    ),
+    update("scatter", "short", integers(3, 2), floats(4, 3), torch=lambda x, at, source: x.scatter(0, at, source)),
+    update("scatter", "max", integers(4, 3), floats(4, 3), torch=lambda x, at, s: x.scatter_reduce(0, at, s, "amax")),
+    update(
+        "scatter_add",
+        "",
+        integers(4, 3),
+        floats(4, 3),
+        limit=14,
+        torch=lambda x, at, source: x.scatter_add(0, at, source),
+        mindspore=lambda x, at, source: ops.tensor_scatter_elements(x, at, source, 0, "add"),
+    ),
+    update(
+        "scatter_add", "in place", integers(4, 3), floats(4, 3), torch=in_place(lambda x, *a: x.scatter_add_(0, *a))
+    ),
+    update("index_add", "", ROWS, floats(4, 3), torch=lambda x, at, source: x.index_add(0, at, source, alpha=-2)),
+    update("index_add", "in place", ROWS % 3, floats(5, 4), torch=in_place(lambda x, *a: x.index_add_(1, *a))),
+    update("index_update", "copy", ROWS[1:], floats(3, 3), torch=lambda x, *args: torch.index_copy(x, 0, *args)),
+    update(
+        "index_update",
+        "fill",
+        np.array([-1, 1], np.int32),
+        torch=lambda x, at: x.index_fill(0, at.long(), 3),
+        mindspore=lambda x, at: ops.index_fill(x, 0, at, 3.0),
+    ),
+    update(
+        "index_put",
+        "accumulate",
+        ROWS,
+        ROWS % 2,
+        floats(4),
+        limit=14,
+        numpy=in_place(lambda x, i, j, values: np.add.at(x, (i, j), values)),
+        torch=lambda x, i, j, values: x.index_put((i, j), values, accumulate=True),
+        mindspore=lambda x, i, j, values: x.index_put([i, j], values, True),
+    ),
+    update("index_put", "mask", X[:, 0] > 0, floats(3), torch=in_place(lambda x, mask, v: x.index_put_((mask,), v))),
+    update("scatter_nd", "update", POINTS, floats(3), mindspore=lambda *args: ops.TensorScatterUpdate()(*args)),
+    update("scatter_nd", "max", POINTS[:, :1], floats(3, 3), mindspore=lambda *args: ops.tensor_scatter_max(*args)),
+    update("scatter_nd", "div", POINTS[:, :1], floats(3, 3), mindspore=lambda *args: ops.tensor_scatter_div(*args)),
+    update("scatter_nd_add", "", ROWS[:, None], floats(4, 3), mindspore=lambda *args: ops.tensor_scatter_sub(*args)),
+    Sample("scatter_nd_add", POINTS, floats(3), note="zeros", limit=5, mindspore=lambda *a: ops.scatter_nd(*a, (5, 3))),
+]
+test_matches_one_device = verified(SAMPLES)
+
+LINE = hp.Layout((4,), ("x",))
+
+
+def test_the_owner_writes_and_the_last_duplicate_wins():
+    make = Tensors("torch")
+    x = make.distribute(np.zeros(5), LINE("x"))
+    with hp.strict():
+        x.scatter_(0, make([4, 0, 4]), make([1.0, 2.0, 3.0]))
+    assert to_numpy(x).tolist() == [2, 0, 0, 0, 3]
+
+
+def test_adding_sharded_entries_leaves_a_pending_sum():
+    make = Tensors("torch")
+    index, source = make.distribute([0, 2, 2, 0, 2], LINE("x")), make.distribute(np.ones(5), LINE("x"))
+    with hp.strict():
+        counts = make(np.full(3, 10.0)).index_add(0, index, source)
+    assert counts.layout.partial == ("sum",)
+    assert to_numpy(counts).tolist() == [12, 10, 13]
+
+
+@pytest.mark.parametrize("layout", [LINE("x", None), LINE(hp.Blocked("x", sizes=(0, 5, 0, 0)), None)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.scatter(0, torch.tensor([[5]]), 1.0),
+        lambda x: x.scatter(0, torch.tensor([[-1]]), 1.0),
+        lambda x: x.scatter(0, torch.tensor([[0, 0, 0, 0]]), 1.0),
+        lambda x: x.scatter(2, torch.tensor([[0]]), 1.0),
+        lambda x: x.index_fill(0, torch.tensor([-6]), 1.0),
+        lambda x: x.index_add(0, torch.tensor([[0]]), x),
+        lambda x: x.index_add(0, torch.tensor([0]), x),
+        lambda x: x.index_put((torch.tensor([0]),) * 3, x),
+    ],
+)
+def test_bad_indices_raise_as_on_one_device(layout, call):
+    make = Tensors("torch")
+    with pytest.raises((IndexError, RuntimeError)) as expected:
+        call(make(X))
+    with pytest.raises(expected.type):
+        call(make.distribute(X, layout))
+
+
+@pytest.mark.parametrize(("indices", "updates"), [([[5]], (1, 3)), ([[0, 0, 0]], (1,)), ([[0]], (1,))])
+def test_bad_points_raise_as_on_one_device(indices, updates):
+    make = Tensors("mindspore")
+    arguments = ms.Tensor(indices), make(floats(*updates))
+    with pytest.raises((ValueError, RuntimeError)) as expected:
+        ops.tensor_scatter_add(make(X), *arguments)
+    with pytest.raises(expected.type):
+        ops.tensor_scatter_add(make.distribute(X, LINE("x", None)), *arguments)
