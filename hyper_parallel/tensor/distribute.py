@@ -8,7 +8,7 @@ from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh, whole_numbers
 from hyper_parallel.layout.placements import Placement
 from hyper_parallel.tensor.census import Holding, census, sent_by, stand_in
-from hyper_parallel.tensor.communicate import hosted
+from hyper_parallel.tensor.communicate import hosted, open_mesh
 from hyper_parallel.tensor.dtensor import DTensor, chosen_layout, moved, outside_mesh, replicated, wrap
 from hyper_parallel.tensor.strict import Why
 
@@ -24,7 +24,7 @@ def init_device_mesh(
     if mesh_dim_names is None and isinstance(mesh_shape, Sequence):
         mesh_dim_names = [f"dim{i}" for i in range(len(mesh_shape))]
     mesh = DeviceMesh(mesh_shape, mesh_dim_names or (), rank_list, device_type)
-    hosted(mesh)  # refuses a mesh that does not fit the job
+    open_mesh(mesh, whole_job=rank_list is None)
     return mesh
 
 

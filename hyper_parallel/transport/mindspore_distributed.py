@@ -4,11 +4,13 @@ import functools
 import hashlib
 import math
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mindspore as ms
 from mindspore import communication, ops
+from mindspore.communication._comm_helper import set_cluster_exit_with_exception
 from mindspore.mint import distributed
 
 from hyper_parallel.base.dtypes import DType
@@ -52,14 +54,15 @@ class MindSporeTransport(ProcessTransport):
         if not communication.GlobalComm.INITED:
             _start()
         super().__init__(communication.get_rank(), communication.get_group_size())
-        self._engine = MindSporeEngine(xp, self.rank, self.world_size)
+        engine = McclEngine if ms.get_context("device_target") == "CPU" else MindSporeEngine
+        self._engine = engine(xp, self.rank, self.world_size)
 
     def run_post(self, collective: Collective, xp: Framework, post: Post) -> Array:
         return run_composed(self._engine, collective, xp, post)
 
 
 class MindSporeEngine(Engine):
-    """Calls the primitives, since `mint.distributed` has no GPU kernels. mccl's send and recv corrupt later calls."""
+    """Calls the primitives, since `mint.distributed` has no GPU kernels."""
 
     def __init__(self, xp: Framework, rank: int, world_size: int) -> None:
         super().__init__(rank)
@@ -68,7 +71,8 @@ class MindSporeEngine(Engine):
         self.carries = frozenset(self._can.carries)
         self.all_reduces = exact_reductions(self._can.floats, self._can.integers)
         self.reduce_scatters = self.all_reduces if self._can.reduce_scatter else frozenset()
-        self._groups = {tuple(range(world_size)): communication.GlobalComm.WORLD_COMM_GROUP}
+        self._everyone = tuple(range(world_size))
+        self._groups = {self._everyone: communication.GlobalComm.WORLD_COMM_GROUP}
 
     def _group(self, members: Members) -> str:
         """The name of the group, which only its members make. HCCL takes names of at most 127 characters."""
@@ -105,6 +109,31 @@ class MindSporeEngine(Engine):
         return result
 
 
+class McclEngine(MindSporeEngine):
+    """On CPU the primitives take only the world group. Others go through `mint.distributed`, which works in place."""
+
+    def all_reduce(self, members: Members, x: Array, reduction: str) -> Array:
+        if members == self._everyone:
+            return super().all_reduce(members, x, reduction)
+        result = self.xp.clone(x)
+        distributed.all_reduce(result, reduction, self._group(members))
+        return result
+
+    def all_gather(self, members: Members, x: Array) -> Array:
+        if members == self._everyone:
+            return super().all_gather(members, x)
+        parts = [self.xp.empty(x.shape, x) for _ in members]
+        distributed.all_gather(parts, x, self._group(members))
+        return self.xp.concat(parts, 0)
+
+    def broadcast(self, members: Members, x: Array, root: int) -> Array:
+        if members == self._everyone:
+            return super().broadcast(members, x, root)
+        result = self.xp.clone(x) if members[root] == self.rank else x  # or the sender's tensor counts as written
+        distributed.broadcast(result, members[root], self._group(members))
+        return result
+
+
 @functools.cache
 def _primitive(kind: type, *attributes: Any) -> Any:
     return kind(*attributes)
@@ -118,4 +147,6 @@ def _start() -> None:
     if env.get("MS_SCHED_HOST") == "127.0.0.1":
         env.setdefault("MS_WORKER_IP", "127.0.0.1")  # or mccl listens on the first network interface
     env.setdefault("MS_CPU_COMM_OP_TIMEOUT", str(math.ceil(min(settings.timeout(), 1e6)) + 5))
+    report = sys.excepthook  # MindSpore replaces it with one that would not name the rank
     communication.init()
+    sys.excepthook = lambda *error: (set_cluster_exit_with_exception(), report(*error))
