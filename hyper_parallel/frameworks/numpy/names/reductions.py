@@ -1,0 +1,167 @@
+"""Reductions, statistics, scans and order in NumPy."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.base.dtypes import dtype_named
+from hyper_parallel.frameworks.numpy.tensor import ROUTER
+from hyper_parallel.ops import order, pointwise, reductions, scans, statistics
+from hyper_parallel.tensor.write import assign
+
+_FLOAT64 = dtype_named("float64")
+
+
+def _name(dtype: Any) -> str | None:
+    return None if dtype is None else np.dtype(dtype).name
+
+
+def _inexact(a: Any) -> Any:
+    return pointwise.cast(a, _FLOAT64) if a.dtype.kind in "biu" else a
+
+
+def _serve_accumulation(op: Any, function: Callable[..., Any], *keys: Any) -> None:
+    @ROUTER.local(op)
+    def local(x: Any, dims: Any, keepdim: bool = False, dtype: str | None = None) -> Any:
+        return function(x, dims, dtype, keepdims=keepdim)
+
+    @ROUTER.route(function, *keys)
+    def adapter(_: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> Any:
+        if out is not None:
+            return NotImplemented
+        if op is reductions.mean and dtype is None and a.dtype.kind in "biu":
+            dtype = np.float64
+        return op(a, axis, keepdims, _name(dtype))
+
+
+def _serve_reduction(op: Any, function: Callable[..., Any], *keys: Any) -> None:
+    @ROUTER.local(op)
+    def local(x: Any, dims: Any, keepdim: bool = False) -> Any:
+        return np.asarray(function(x, dims, keepdims=keepdim))
+
+    @ROUTER.route(function, *keys)
+    def adapter(_: Any, a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Any:
+        return op(a, axis, keepdims) if out is None else NotImplemented
+
+
+def _serve_spread(op: Any, function: Callable[..., Any]) -> None:
+    @ROUTER.local(op)
+    def local(x: Any, dims: Any, keepdim: bool, correction: float) -> Any:
+        return function(x, dims, ddof=correction, keepdims=keepdim)
+
+    @ROUTER.route(function, function.__name__)
+    def adapter(
+        _: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+    ) -> Any:
+        if out is not None or (dtype is not None and "c" in (a.dtype.kind, np.dtype(dtype).kind)):
+            return NotImplemented
+        if dtype is not None and not np.can_cast(_inexact(a).dtype, dtype):
+            return NotImplemented
+        return op(_inexact(a) if dtype is None else a.astype(dtype), axis, keepdims, ddof)
+
+
+def _serve_scan(op: Any, function: Callable[..., Any], ufunc: np.ufunc) -> None:
+    ROUTER.local(op)(function)
+
+    @ROUTER.route(function, function.__name__)
+    def adapter(_: Any, a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Any:
+        if out is not None:
+            return NotImplemented
+        return op(_flat(a), 0, _name(dtype)) if axis is None or not a.ndim else op(a, axis, _name(dtype))
+
+    @ROUTER.route(ufunc.accumulate)
+    def accumulate(_: Any, array: Any, axis: int = 0, dtype: Any = None) -> Any:
+        return op(array, axis, _name(dtype)) if array.ndim and isinstance(axis, int) else NotImplemented
+
+
+def _flat(a: Any) -> Any:
+    return a if a.ndim == 1 else a.reshape(-1)
+
+
+def _route_reduce(op: Any, _: Any, array: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False) -> Any:
+    if isinstance(op, reductions.Accumulation):
+        return op(array, axis, keepdims, _name(dtype))
+    return op(array, axis, keepdims) if dtype is None else NotImplemented
+
+
+_serve_accumulation(reductions.sum, np.sum, "sum")
+_serve_accumulation(reductions.prod, np.prod, "prod")
+_serve_accumulation(reductions.mean, np.mean, "mean")
+_serve_accumulation(reductions.nansum, np.nansum)
+_serve_reduction(reductions.amax, np.max, np.amax, "max")
+_serve_reduction(reductions.amin, np.min, np.amin, "min")
+_serve_reduction(reductions.any, np.any, "any")
+_serve_reduction(reductions.all, np.all, "all")
+_serve_reduction(reductions.count_nonzero, np.count_nonzero)
+_serve_reduction(order.argmax, np.argmax, "argmax")
+_serve_reduction(order.argmin, np.argmin, "argmin")
+_serve_reduction(statistics.median, np.median)
+_serve_spread(statistics.var, np.var)
+_serve_spread(statistics.std, np.std)
+_serve_scan(scans.cumsum, np.cumsum, np.add)
+_serve_scan(scans.cumprod, np.cumprod, np.multiply)
+for _ufunc, _op in {
+    np.add: reductions.sum,
+    np.multiply: reductions.prod,
+    np.maximum: reductions.amax,
+    np.minimum: reductions.amin,
+    np.logical_or: reductions.any,
+    np.logical_and: reductions.all,
+}.items():
+    ROUTER.route(_ufunc.reduce)(functools.partial(_route_reduce, _op))
+
+
+@ROUTER.route(np.ptp)
+def _route_ptp(_: Any, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return reductions.amax(a, axis, keepdims) - reductions.amin(a, axis, keepdims)
+
+
+@ROUTER.route(np.nanmean)
+def _route_nanmean(_: Any, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    a = _inexact(a)
+    mean = reductions.nansum(a, axis, keepdims) / reductions.sum(~np.isnan(a), axis, keepdims)
+    return mean.astype(a.dtype)
+
+
+@ROUTER.local(reductions.vector_norm)
+def _vector_norm(x: Any, dims: Any, keepdim: bool, p: str) -> Any:
+    dims = tuple(range(x.ndim)) if dims is None else dims
+    if isinstance(dims, tuple) and len(dims) != 1:  # NumPy would take two axes for a matrix
+        last = tuple(range(-len(dims), 0))
+        rows = np.moveaxis(x, dims, last)
+        rows = rows.reshape(*rows.shape[: x.ndim - len(dims)], np.prod(rows.shape[x.ndim - len(dims) :], dtype=int))
+        norms = np.asarray(np.linalg.norm(rows, float(p), -1), x.real.dtype)
+        return np.expand_dims(norms, dims) if keepdim else norms
+    return np.asarray(np.linalg.norm(x, float(p), dims, keepdim), x.real.dtype)
+
+
+@ROUTER.route(np.linalg.norm)
+def _route_norm(_: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    dims = x.ndim if axis is None else np.size(axis)
+    if (ord is None and (axis is None or dims in (1, 2))) or (ord == "fro" and dims == 2):
+        return reductions.norm(_inexact(x), 2, axis, keepdims)
+    return (
+        reductions.norm(_inexact(x), ord, axis, keepdims) if dims == 1 and not isinstance(ord, str) else NotImplemented
+    )
+
+
+@ROUTER.route(*filter(None, [getattr(np.linalg, "vector_norm", None)]))
+def _route_vector_norm(_: Any, x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
+    return reductions.norm(_inexact(x), ord, axis, keepdims)
+
+
+ROUTER.local(order.sort_values)(np.sort)
+ROUTER.local(order.argsort)(np.argsort)
+
+
+@ROUTER.route(np.sort, np.argsort, "argsort")
+def _route_sort(func: Any, a: Any, axis: int | None = -1, kind: str | None = None, *, stable: Any = None) -> Any:
+    op, kind = order.sort_values if func is np.sort else order.argsort, "stable" if stable else kind
+    return op(_flat(a), 0, kind) if axis is None else op(a, axis, kind)
+
+
+@ROUTER.route("sort")
+def _route_sort_in_place(_: Any, a: Any, axis: int = -1, kind: str | None = None) -> None:
+    assign(a, order.sort_values(a, axis, kind), "sort")

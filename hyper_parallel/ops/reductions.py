@@ -1,0 +1,160 @@
+"""Reductions, as ``op(x, dims, keepdim, dtype)``. Along a sharded dim they move nothing, and leave the rest pending.
+
+`dtype` is the name of the type to compute in, or None. Only sums, means, products and norms take it.
+"""
+
+import math
+from typing import Any
+
+from hyper_parallel.base.dtypes import DType, dtype_named
+from hyper_parallel.base.framework import Array
+from hyper_parallel.ops import pointwise
+from hyper_parallel.ops.across import Dims, ReducesDims
+from hyper_parallel.ops.linearity import Linearity
+from hyper_parallel.ops.span import FLOAT32, is_half, widened
+from hyper_parallel.tensor.describe import Call
+from hyper_parallel.tensor.dispatch import Kernel, run_phases
+from hyper_parallel.tensor.dtensor import DTensor, settled
+from hyper_parallel.tensor.strict import Why
+
+
+class Reduction(ReducesDims):
+    """Each rank reduces its shard, and the same reduction stays pending along the axes of the reduced dims."""
+
+    def __init__(self, op_name: str, pending: str, padding: str | None = None, **linearity: Any) -> None:
+        super().__init__(op_name, **linearity)
+        self._pending, self._padding = pending, padding or pending
+
+    def pending(self, call: Call) -> str:
+        return self._pending
+
+    def padding(self, call: Call) -> str:
+        return self._padding
+
+    def can_split(self, call: Call) -> bool:
+        return bool(call[0].dtype.kind != "?")
+
+    def needs_phases(self, call: Call) -> bool:
+        return False
+
+
+class Accumulation(Reduction):
+    """A pending sum or product. Half-precision terms would lose accuracy, so they are settled at once in float32."""
+
+    def linearity_of(self, call: Call) -> Linearity:
+        return self.linearity if keeps_terms(call[0].dtype, _computed_in(call)) else Linearity()
+
+    def needs_phases(self, call: Call) -> bool:
+        return is_half(_computed_in(call) or call[0].dtype) and ReducesDims.needs_phases(self, call)
+
+    def phases(self, func: Kernel, x: DTensor, dims: Dims, keepdim: bool = False, dtype: str | None = None) -> Any:
+        why = self.span(x, dims).why(self.op_name)
+        x = x if dtype is None else pointwise.cast(x, dtype_named(dtype))
+        return pointwise.cast(settled(self(x, dims, keepdim, FLOAT32.name), why), x._spec.dtype)
+
+
+class Mean(Accumulation):
+    """Each rank divides its sum by the global count, which leaves a pending sum however uneven the shards are."""
+
+    def can_split(self, call: Call) -> bool:
+        return (_computed_in(call) or call[0].dtype).is_inexact
+
+    def kernel(self, func: Kernel, call: Call) -> Kernel:
+        if not ReducesDims.needs_phases(self, call):
+            return func
+        xp, size = call[0].xp, math.prod(call[0].shape[dim] for dim in self.dims(call))
+        return lambda *args: xp.divide(xp.local.sum(*args), size)
+
+
+class Extreme(Reduction):
+    """A pending max or min. Where a gradient is recorded it is settled at once, to share that over all ranks' ties."""
+
+    def can_split(self, call: Call) -> bool:
+        return call[0].dtype.kind in "biuf"
+
+    def __call__(self, x: Any, dims: Dims, keepdim: bool = False) -> Any:
+        if isinstance(x, DTensor) and x._spec.xp.needs_grad(x._shards[0]):
+            x = settled(x, Why(self.op_name, f"the gradient of {self.op_name} needs {x._spec!r} settled"))
+            if self.span(x, dims).parts > 1 and 0 not in x._spec.shape:
+                return run_phases(self.op_name, self._sharing_ties, x, dims, keepdim)
+        return super().__call__(x, dims, keepdim)
+
+    def _sharing_ties(self, x: DTensor, dims: Dims, keepdim: bool) -> DTensor:
+        xp, dtype, span = x._spec.xp, x._spec.dtype, self.span(x, dims)
+        reduce = getattr(xp.local, self.op_name)
+
+        def summarise(shard: Array) -> list[Array]:
+            best = reduce(shard, span.dims, True)
+            wide = widened(xp, best)
+            return [wide, xp.local.sum(xp.cast(shard == best, xp.dtype(wide)), span.dims, True)]
+
+        def merge(bests: Array, ties: Array) -> list[Array]:
+            best = xp.reduce_first(xp.local.detach(bests), self._pending)
+            ties = xp.keep(bests == best, xp.local.detach(ties), 0)
+            shares = ties / xp.local.sum(ties, 0, False)
+            [result] = xp.differentiable(lambda _: [xp.clone(best)], lambda grads: [grads[0] * shares], [bests])
+            return [xp.cast(result, dtype)]
+
+        [result] = span.combine(self.op_name, [x], summarise, (dtype.identity(self._pending).real, 0), merge)
+        return span.shaped(result, keepdim)
+
+
+class VectorNorm(ReducesDims):
+    """A pending p-norm, which a further norm of that order keeps. Order 0 leaves a sum, and infinity a max or min.
+
+    Its arguments are ``(x, dims, keepdim, order)``, with the order as text, which `norm` sees to.
+    """
+
+    def pending(self, call: Call) -> str:
+        return f"{call[3].removesuffix('.0')}-norm" if 0 < float(call[3]) < math.inf else "sum"
+
+    def can_split(self, call: Call) -> bool:
+        return bool(call[0].dtype.is_inexact)
+
+    def linearity_of(self, call: Call) -> Linearity:
+        alike = {reduction for _, reduction in call[0].layout.pending} <= {self.pending(call)}
+        return Linearity(preserves=("norm",) if alike else ())
+
+    def needs_phases(self, call: Call) -> bool:
+        return not 0 <= float(call[3]) < math.inf and super().needs_phases(call)
+
+    def phases(self, func: Kernel, x: DTensor, dims: Dims, keepdim: bool, order: str) -> Any:
+        if math.isinf(float(order)):
+            return (amax if float(order) > 0 else amin)(pointwise.abs(x), dims, keepdim)
+        span = self.span(x, dims)
+        [result] = span.combine(
+            self.op_name,
+            [x],
+            lambda shard: [func(shard, span.dims, True, order)],
+            [math.inf],
+            lambda norms: [func(norms, 0, False, order)],
+        )
+        return span.shaped(result, keepdim)
+
+
+def norm(x: Any, order: float, dims: Dims, keepdim: bool = False) -> Any:
+    """The vector norm of any order."""
+    return vector_norm(x, dims, keepdim, repr(float(order)))
+
+
+def keeps_terms(given: DType, asked: DType | None) -> bool:
+    """Whether accumulating in `asked` leaves pending terms as they are. By default, small integers are promoted."""
+    if asked is None:
+        return given.is_inexact or given.itemsize == 8
+    return asked == given or (given.is_inexact and asked.kind == given.kind and asked.itemsize > given.itemsize)
+
+
+def _computed_in(call: Call) -> DType | None:
+    return dtype_named(call[3]) if len(call) > 3 and call[3] else None
+
+
+sum = Accumulation("sum", "sum", linear_in=(0,))
+nansum = Accumulation("nansum", "sum")
+prod = Accumulation("prod", "prod", preserves=("prod",))
+mean = Mean("mean", "sum", linear_in=(0,))
+amax = Extreme("amax", "max", preserves=("max",))
+amin = Extreme("amin", "min", preserves=("min",))
+any = Reduction("any", "max", padding="sum")
+all = Reduction("all", "min", padding="prod")
+count_nonzero = Reduction("count_nonzero", "sum")
+vector_norm = VectorNorm("vector_norm")
