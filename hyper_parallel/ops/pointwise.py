@@ -115,7 +115,7 @@ divmod = PointwisePair("divmod")
 _NONLINEAR_NAMES = """
     abs addcdiv addcmul angle cbrt ceil clamp clamp_max clamp_min complex copysign deg2rad float_power floor
     floor_divide fmax fmin fmod frac gcd heaviside hypot lcm ldexp lerp nan_to_num nextafter polar pow rad2deg
-    reciprocal remainder round rsqrt sgn sign spacing sqrt square trunc
+    reciprocal remainder round rsqrt sgn sign spacing sqrt square trunc xdivy
 
     acos acosh asin asinh atan atan2 atanh cos cosh sin sinc sinh tan tanh
     exp exp2 expm1 log log10 log1p log2 logaddexp logaddexp2 logit xlog1py xlogy

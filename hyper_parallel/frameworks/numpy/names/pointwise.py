@@ -22,9 +22,21 @@ _SAME_NAME = """
 """
 _RENAMED = {
     **{name: f"arc{name[1:]}" for name in ("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh")},
-    **{"eq": "equal", "ne": "not_equal", "ge": "greater_equal", "gt": "greater", "le": "less_equal", "lt": "less"},
-    **{"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "pow": "power", "clamp": "clip"},
-    **{"bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift", "bitwise_not": "invert"},
+    "eq": "equal",
+    "ne": "not_equal",
+    "ge": "greater_equal",
+    "gt": "greater",
+    "le": "less_equal",
+    "lt": "less",
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "neg": "negative",
+    "pow": "power",
+    "clamp": "clip",
+    "bitwise_left_shift": "left_shift",
+    "bitwise_right_shift": "right_shift",
+    "bitwise_not": "invert",
     "conj_physical": "conjugate",
 }
 _SYNONYMS: dict[str, tuple[Any, ...]] = {

@@ -17,8 +17,14 @@ from hyper_parallel.tensor.dtensor import DTensor
 
 _SYNONYMS = {
     **{name: f"arc{name[1:]}" for name in ("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh")},
-    **{"eq": "__eq__", "ne": "not_equal __ne__", "ge": "greater_equal __ge__", "gt": "greater __gt__"},
-    **{"le": "less_equal __le__", "lt": "less __lt__", "abs": "absolute __abs__", "neg": "negative __neg__"},
+    "eq": "__eq__",
+    "ne": "not_equal __ne__",
+    "ge": "greater_equal __ge__",
+    "gt": "greater __gt__",
+    "le": "less_equal __le__",
+    "lt": "less __lt__",
+    "abs": "absolute __abs__",
+    "neg": "negative __neg__",
     **{f"bitwise_{name}": f"__{name}__ __r{name}__ __i{name}__" for name in ("and", "or", "xor")},
     "bitwise_left_shift": "__lshift__ __rlshift__ __ilshift__",
     "bitwise_right_shift": "__rshift__ __rrshift__ __irshift__",
@@ -31,8 +37,14 @@ _SYNONYMS = {
     "floor_divide": "__floordiv__ __rfloordiv__ __ifloordiv__",
     "remainder": "__mod__ __rmod__ __imod__",
     "pow": "__pow__ __rpow__ __ipow__",
-    **{"clamp": "clip", "trunc": "fix", "sigmoid": "expit", "digamma": "psi", "lgamma": "gammaln"},
-    **{"igamma": "gammainc", "igammac": "gammaincc", "mvlgamma": "multigammaln"},
+    "clamp": "clip",
+    "trunc": "fix",
+    "sigmoid": "expit",
+    "digamma": "psi",
+    "lgamma": "gammaln",
+    "igamma": "gammainc",
+    "igammac": "gammaincc",
+    "mvlgamma": "multigammaln",
 }
 _HOMES = (torch, torch.special, functional, Tensor)
 
@@ -58,7 +70,7 @@ def _any_arguments(op: Any, writes: tuple[int, ...]) -> Adapter:
 
     def adapter(func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
         if writes or (kwargs and kwargs.get("inplace")):
-            return dispatch(op, func, args or (kwargs.pop("input"),), kwargs, (0,))
+            return dispatch(op, func, args, kwargs, (0,))
         return dispatch(op, func, args, kwargs)
 
     return adapter

@@ -1,0 +1,71 @@
+"""Overwriting, and the `*_like` and `new_*` factories, in MindSpore. On CPU few of these have kernels of their own."""
+
+from typing import Any
+
+from mindspore import Tensor, ops
+
+from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
+from hyper_parallel.frameworks.routing import Adapter
+from hyper_parallel.ops import copies
+
+ROUTER.local(copies.copy_)(FRAMEWORK.assign)
+
+
+def retyped(x: Tensor, dtype: Any) -> Tensor:
+    """A plain tensor on the device of `x`. Primitives give `dtype` as a type or as its number, and a cast takes both."""
+    return x if dtype is None else ops.cast(FRAMEWORK.full((1,), 0, x), dtype)
+
+
+@ROUTER.local(copies.fill_)
+def _fill(x: Tensor, value: Any) -> None:
+    FRAMEWORK.assign(x, _full_like(x, value))
+
+
+@ROUTER.local(copies.full_like)
+def _full_like(x: Tensor, value: Any, dtype: Any = None) -> Tensor:
+    return _new_full(x, x.shape, value, dtype)
+
+
+@ROUTER.local(copies.new_full)
+def _new_full(x: Tensor, shape: tuple[int, ...], value: Any, dtype: Any = None) -> Tensor:
+    return FRAMEWORK.full(shape, value, retyped(x, dtype))
+
+
+@ROUTER.route("InplaceCopy")
+def _route_copy(_: Any, x: Tensor, src: Any, non_blocking: bool = False) -> Any:
+    return copies.fill_with(x, src)
+
+
+@ROUTER.route("InplaceFillScalar", "InplaceFillTensor", "InplaceZero")
+def _route_fill(_: Any, x: Tensor, value: Any = 0) -> Any:
+    return copies.fill_with(x, value)
+
+
+@ROUTER.route("FullLike")
+def _route_full_like(_: Any, input: Tensor, fill_value: Any, dtype: Any = None) -> Any:
+    return copies.full_like(input, fill_value, dtype)
+
+
+@ROUTER.route("NewFull")
+def _route_new_full(_: Any, x: Tensor, size: Any, fill_value: Any, dtype: Any = None) -> Any:
+    return copies.new_full(x, (size,) if isinstance(size, int) else tuple(size), fill_value, dtype)
+
+
+def _like(value: int) -> Adapter:
+    def adapter(_: Any, input: Tensor, dtype: Any = None, device: Any = None, pin_memory: bool = False) -> Any:
+        return copies.full_like(input, value, dtype) if device in (None, input.device) else NotImplemented
+
+    return adapter
+
+
+def _new(value: int) -> Adapter:
+    def adapter(func: Any, x: Tensor, size: Any, dtype: Any = None, device: Any = None) -> Any:
+        return _route_new_full(func, x, size, value, dtype) if device in (None, x.device) else NotImplemented
+
+    return adapter
+
+
+ROUTER.route("ZerosLike", "ZerosLikeExt", "EmptyLike")(_like(0))
+ROUTER.route("OnesLike", "OnesLikeExt")(_like(1))
+ROUTER.route("NewZeros", "NewEmpty")(_new(0))
+ROUTER.route("NewOnes")(_new(1))

@@ -1,0 +1,109 @@
+"""Random numbers in MindSpore. They are computed on the host, since its integer kernels differ between devices."""
+
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor
+
+from hyper_parallel.frameworks.mindspore.names.copies import retyped
+from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
+from hyper_parallel.ops import copies, counters, pointwise, random
+from hyper_parallel.ops.counters import Distribution
+
+
+class MindSporeGenerator(random.Generator):
+    """The state is a seed and an offset. Newer primitives advance it themselves, and get both as arguments."""
+
+    def seed(self, seed: int) -> None:
+        ms.manual_seed(seed)
+        ms.set_seed(seed % 2**31)  # for the older ops, and for the initialisers of plain parameters
+
+    def key(self, source: tuple[Tensor, Tensor] | None = None) -> int:
+        if source is not None:
+            return counters.key_from(*map(int, source))
+        state = self.get_state().view(np.int64)
+        self.set_state((state + np.array([0, 4])).view(np.uint8))
+        return counters.key_from(*state.tolist())
+
+    def get_state(self) -> np.ndarray:
+        return np.array(ms.get_rng_state().asnumpy())
+
+    def set_state(self, state: np.ndarray) -> None:
+        ms.set_rng_state(Tensor(state))
+
+
+MindSporeGenerator(FRAMEWORK)
+
+
+def _redrawn(func: Any, x: Any, distribution: Distribution, source: tuple[Tensor, ...], valid: bool) -> Any:
+    return random.redraw(distribution, x, func.name, source) if valid else NotImplemented
+
+
+def _is_float(x: Any) -> bool:
+    return bool(x._spec.dtype.kind == "f")
+
+
+@ROUTER.route("InplaceUniform")
+def _route_uniform(func: Any, x: Any, low: float, high: float, *source: Tensor) -> Any:
+    return _redrawn(func, x, counters.uniform(float(low), float(high), x._spec.dtype), source, low <= high)
+
+
+@ROUTER.route("InplaceNormal")
+def _route_normal(func: Any, x: Any, mean: float, std: float, *source: Tensor) -> Any:
+    return _redrawn(func, x, counters.normal(float(mean), float(std)), source, _is_float(x) and std >= 0)
+
+
+@ROUTER.route("InplaceExponential")
+def _route_exponential(func: Any, x: Any, rate: float, *source: Tensor) -> Any:
+    return _redrawn(func, x, counters.exponential(rate), source, _is_float(x) and rate > 0)
+
+
+@ROUTER.route("InplaceRandom")
+def _route_random(func: Any, x: Any, low: int, high: int | None, *source: Tensor) -> Any:
+    if high is None:
+        return NotImplemented
+    return _redrawn(func, x, counters.integers(low, high), source, 0 < high - low <= 2**62)
+
+
+@ROUTER.route("InplaceBernoulliScalar", "InplaceBernoulliTensor")
+def _route_bernoulli_in_place(_: Any, x: Tensor, p: Any, *source: Tensor) -> Any:
+    return copies.copy_(x, random.bernoulli(x, p, source))
+
+
+@ROUTER.route("BernoulliExt")
+def _route_bernoulli(_: Any, input: Tensor, *source: Tensor) -> Any:
+    return random.bernoulli(input, input, source)
+
+
+@ROUTER.route("RandLikeExt", "RandnLike")
+def _route_like(func: Any, input: Any, seed: Tensor, offset: Tensor, dtype: Any = None, device: Any = None) -> Any:
+    element = FRAMEWORK.dtype(retyped(input._shards[0], dtype))
+    if element.kind != "f" or device not in (None, input.device):
+        return NotImplemented
+    distribution = counters.normal(0, 1) if func.name == "RandnLike" else counters.uniform(0, 1, element)
+    return random.draw_like(distribution, input, (seed, offset), element)
+
+
+@ROUTER.route("RandIntLike")
+def _route_randint_like(
+    func: Any, input: Any, low: int, high: int, seed: Tensor, offset: Tensor, dtype: Any = None, device: Any = None
+) -> Any:
+    if device not in (None, input.device):
+        return NotImplemented
+    return _route_random(func, copies.full_like(input, 0, dtype), low, high, seed, offset)
+
+
+@ROUTER.route("Dropout")
+def _route_dropout(_: Any, x: Any, keep_prob: float = 0.5, seed0: int = 0, seed1: int = 0) -> Any:
+    """The op's own seeds are left aside, since recomputation restores only the generator."""
+    noise = random.dropout_noise(x, 1 - keep_prob)
+    return random.dropped(x, noise), pointwise.sign(noise)
+
+
+@ROUTER.route("FuncDropoutExt")
+def _route_mint_dropout(_: Any, x: Tensor, p: float, training: bool, inplace: bool, *source: Tensor) -> Any:
+    if 0 <= p <= 1 and (p == 0 or not training):
+        return x
+    result = random.dropped(x, random.dropout_noise(x, p, source))
+    return copies.copy_(x, result) if inplace else result

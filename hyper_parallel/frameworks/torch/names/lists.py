@@ -1,0 +1,85 @@
+"""PyTorch's list ops: `_foreach_*`, the fused optimizers and the gradient scaler's kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.frameworks.routing import Adapter
+from hyper_parallel.frameworks.torch.tensor import ROUTER
+from hyper_parallel.ops import lists
+from hyper_parallel.ops.lists import Foreach
+from hyper_parallel.tensor.dispatch import Kernel, dispatch
+
+_OPERAND_NAMES = ("self", "other", "src", "exponent", "tensor1", "tensor2", "tensors1", "weights", "weight")
+_OPERAND_NAMES += ("scalar", "scalars")
+
+
+def _keys(name: str) -> list[Any]:
+    """The function of this name in `torch`, and the operator behind it with each of its overloads."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads() if "out" not in each] if packet else []
+    return [key for key in (getattr(torch, name, None), packet, *overloads) if key is not None]
+
+
+def _foreach(op: Foreach, writes: tuple[int, ...]) -> Adapter:
+    def adapter(func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args += tuple(kwargs.pop(name) for name in _OPERAND_NAMES if name in kwargs)
+        if len(args) == 4 and isinstance(args[3], Tensor):  # addcmul's scalars, one for each member
+            return func(*args[:3], args[3].tolist())
+        return op.run(func, args, kwargs, writes)
+
+    return adapter
+
+
+for _op in lists.FOREACH_OPS:
+    ROUTER.route(*_keys(_op.op_name))(_foreach(_op, ()))
+    ROUTER.route(*_keys(f"{_op.op_name}_"))(_foreach(_op, (0,)))
+
+
+def _fused(op: Foreach, written: tuple[int, ...]) -> Adapter:
+    def adapter(func: Kernel, /, *args: Any, **kwargs: Any) -> None:
+        op.run(func, args, kwargs, written if kwargs.get("grad_scale") is None else (*written, 1))
+
+    return adapter
+
+
+def _fused_out_of_place(name: str, outputs: int) -> Adapter:
+    def adapter(_: Kernel, /, *args: Any, **kwargs: Any) -> tuple[list[Tensor], ...]:
+        copies = tuple([x.detach().clone() for x in tensors] for tensors in args[:outputs])
+        getattr(torch, name)(*copies, *args[outputs:], **kwargs)
+        return copies
+
+    return adapter
+
+
+for _op, _written in lists.FUSED_OPS.items():
+    ROUTER.route(*_keys(_op.op_name))(_fused(_op, _written))
+    if "adagrad" not in _op.op_name:  # whose overloads differ in what they return
+        ROUTER.route(*_keys(_op.op_name[:-1]))(_fused_out_of_place(_op.op_name, max(_written) + 1))
+
+
+@ROUTER.route(*_keys("_foreach_norm"))
+def _route_norm(func: Kernel, self: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+    if ord < 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in self)):
+        return tuple(torch.linalg.vector_norm(x, ord, dtype=dtype) for x in self)
+    return tuple(lists.foreach_norm.run(func, self, ord, dtype=dtype))
+
+
+@ROUTER.route(*_keys("_foreach_max"))
+def _route_max(_: Kernel, self: Sequence[Tensor]) -> Any:
+    return tuple(x.max() for x in self)
+
+
+@ROUTER.route(*_keys(lists.unscale.op_name))
+def _route_unscale(func: Kernel, self: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    flag = torch.zeros(found_inf.shape, dtype=found_inf.dtype, device=found_inf.device)
+    flag = lists.unscale.overflowed(func, self, flag, inv_scale)
+    found_inf.masked_fill_(flag != 0, 1.0)
+
+
+@ROUTER.route(*_keys(lists.update_scale.op_name))
+def _route_update_scale(func: Kernel, *args: Any) -> Any:
+    return dispatch(lists.update_scale, func, args, {}, (0, 1))

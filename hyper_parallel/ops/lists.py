@@ -1,0 +1,222 @@
+"""Ops on lists of tensors, as optimizers use them. A whole list runs as one local list kernel.
+
+The i-th tensors of all the lists form a member. Members may have different layouts and meshes, and may be plain.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hyper_parallel.base import tree
+from hyper_parallel.base.errors import ArgumentError
+from hyper_parallel.base.framework import Array, Framework
+from hyper_parallel.layout.layout import Layout
+from hyper_parallel.layout.reductions import canonical_reduction
+from hyper_parallel.ops import pointwise
+from hyper_parallel.ops.linearity import ANY_REDUCTION, Linearity
+from hyper_parallel.ops.pointwise import NONLINEAR, Pointwise, PointwisePair
+from hyper_parallel.tensor.communicate import hosted
+from hyper_parallel.tensor.decision import common_mesh
+from hyper_parallel.tensor.describe import is_tensor
+from hyper_parallel.tensor.dispatch import Kernel, dispatch
+from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved, replicated, settled, whole, wrap
+from hyper_parallel.tensor.op import DistributedOp
+from hyper_parallel.tensor.strict import Why
+from hyper_parallel.tensor.write import after_write, assign, before_write
+
+
+class _Member(NamedTuple):
+    """A member that is ready for the kernel."""
+
+    index: int
+    layout: Layout | None  # None if all its tensors are plain
+    shards: list[list[Array]]  # for each list of tensors, what each hosted rank passes
+
+
+class Foreach(Pointwise):
+    """Pointwise for each member. Its tensors move to the layout of the first, and all members run in one kernel."""
+
+    def __init__(self, op_name: str, linearity: Linearity = NONLINEAR) -> None:
+        super().__init__(op_name)
+        self.linearity = linearity
+
+    def run(self, func: Kernel, args: Sequence[Any], kwargs: dict[str, Any], writes: tuple[int, ...] = ()) -> Any:
+        """Call the framework's list function. `writes` numbers the lists that it overwrites."""
+        return _ListCall(self, func, args, kwargs, writes).run()
+
+
+class _ListCall:
+    def __init__(
+        self, op: Foreach, func: Kernel, args: Sequence[Any], kwargs: dict[str, Any], writes: tuple[int, ...]
+    ) -> None:
+        self.op, self.func, self.args, self.kwargs = op, func, args, kwargs
+        self.lists = [i for i, arg in enumerate(args) if isinstance(arg, (list, tuple)) and arg]
+        self.columns = [i for i in self.lists if is_tensor(args[i][0])]
+        lengths = {len(args[i]) for i in self.lists}
+        if len(lengths) != 1 or not self.columns or tree.leaves(list(kwargs.values()), _is_list_of_tensors):
+            raise ArgumentError(f"{op.op_name} needs positional lists of one length, but got lengths {lengths}.")
+        self.writes = tuple(i for i in writes if i in self.columns)
+        self.written = [self.columns.index(i) for i in self.writes]
+        self.why = Why(op.op_name, f"{op.op_name} needs the tensors of each member in one layout, settled")
+        self.stores: list[tuple[Any, DTensor]] = []  # what is written, and the tensor that the kernel writes for it
+
+    def run(self) -> Any:
+        args = self.args
+        rows = list(zip(*(args[i] for i in self.columns)))
+        shared = tree.leaves(([arg for i, arg in enumerate(args) if i not in self.lists], self.kwargs), is_tensor)
+        xp = next(x for row in (*rows, shared) for x in row if isinstance(x, DTensor))._spec.xp
+        alone = any(_is_tracked(xp, x) for x in shared)
+        members, results = [], {}
+        for index, row in enumerate(rows):
+            member = None if alone else self._member(xp, index, row)
+            if member is None:
+                results[index] = self._dispatched(index)
+            else:
+                members.append(member)
+        if members:
+            results.update(self._run_together(xp, members))
+        for original, tensor in self.stores:
+            if original is tensor:
+                after_write(tensor)
+            else:
+                assign(original, tensor, self.op.op_name)
+        return args[self.writes[0]] if self.writes else [results[index] for index in range(len(rows))]
+
+    def _member(self, xp: Framework, index: int, row: Sequence[Any]) -> _Member | None:
+        """The member's shards in one layout, or None if it needs the whole pointwise rule."""
+        distributed = [x for x in row if isinstance(x, DTensor)]
+        if not distributed:
+            return _Member(index, None, [[x] for x in row])
+        layout = distributed[0]._spec.layout
+        if layout.pending and self.op.linearity != NONLINEAR:
+            return None
+        layout = layout.with_pending(()) if layout.pending else layout
+        ranks, shape = len(distributed[0]._shards), layout.sizes
+        fits = [(x._spec.shape if isinstance(x, DTensor) else tuple(x.shape)) == shape for x in row]
+        for place, x in enumerate(() if all(fits) else row):
+            if not fits[place] and (x.shape or place in self.written or _is_tracked(xp, x)):
+                return None
+        shards = [
+            self._placed(x, layout, place in self.written)._shards if fits[place] else [self._value(x)] * ranks
+            for place, x in enumerate(row)
+        ]
+        return _Member(index, layout, shards)
+
+    def _placed(self, x: Any, layout: Layout, is_written: bool) -> DTensor:
+        if isinstance(x, DTensor):
+            held = x._spec.layout
+            placed = x if held is layout or held == layout else moved(x, layout, self.why, is_written)
+        else:
+            placed = moved(replicated(x, layout.mesh, self.why.op), layout, self.why, is_written)
+        if is_written:
+            before_write(x if isinstance(x, DTensor) else placed)
+            self.stores.append((x, placed))
+        return placed
+
+    def _value(self, x: Any) -> Any:
+        """A step counter, a learning rate or the like, as one plain tensor for all ranks."""
+        if not isinstance(x, DTensor):
+            return x
+        return whole(x, self.why) if x.layout.pending or x.layout.sharded_axes else x._shards[0]
+
+    def _dispatched(self, index: int) -> Any:
+        args = tuple([arg[index]] if i in self.lists else arg for i, arg in enumerate(self.args))
+        return dispatch(self.op, self.func, args, self.kwargs, self.writes)[0]
+
+    def _run_together(self, xp: Framework, members: list[_Member]) -> dict[int, Any]:
+        """One kernel for each hosted rank, and so one in all under a launcher."""
+        args = [arg if i in self.lists else self._value(arg) for i, arg in enumerate(self.args)]
+        kwargs = {name: self._value(value) for name, value in self.kwargs.items()}
+        outputs: dict[int, list[Array]] = {member.index: [] for member in members}
+        for turn in range(max(len(member.shards[0]) for member in members)):
+            present = [member for member in members if turn < len(member.shards[0])]
+            for i in set(self.lists).difference(self.columns):
+                args[i] = [self.args[i][member.index] for member in present]
+            for place, i in enumerate(self.columns):
+                args[i] = [member.shards[place][turn] for member in present]
+            found = self.func(*args, **kwargs)
+            for member, output in zip(present, () if self.writes else found):
+                outputs[member.index].append(output)
+        return {} if self.writes else {each.index: _result(xp, outputs[each.index], each.layout) for each in members}
+
+
+def _result(xp: Framework, shards: list[Array], layout: Layout | None) -> Any:
+    return shards[0] if layout is None else wrap(xp, shards, layout)
+
+
+def _is_list_of_tensors(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and any(
+        isinstance(x, (list, tuple)) and any(map(is_tensor, x)) for x in value
+    )
+
+
+def _is_tracked(xp: Framework, x: Any) -> bool:
+    return xp.needs_grad(x._shards[0] if isinstance(x, DTensor) else x)
+
+
+class ForeachNorm(DistributedOp):
+    """Each member's norm stays pending over the axes that shard it, so that one collective can settle them all."""
+
+    def run(self, func: Kernel, tensors: Sequence[Any], order: float, **kwargs: Any) -> list[Any]:
+        """``func(tensors, order)`` for an order that is not negative, outside autograd."""
+        reduction = {0: "sum", math.inf: "max"}.get(order) or canonical_reduction(f"{order:.17f}-norm")
+        why = Why(self.op_name, f"{self.op_name} needs its inputs settled")
+        tensors = [settled(x, why) if isinstance(x, DTensor) and x.layout.pending else x for x in tensors]
+        xp = next(filter(is_dtensor, tensors))._spec.xp
+        shards = [_never_empty(x) if isinstance(x, DTensor) else [x] for x in tensors]
+        norms = iter(func([shard for each in shards for shard in each], order, **kwargs))
+        layouts = [
+            Layout.of(x.device_mesh, (), [(axis, reduction) for axis in x.layout.sharded_axes])
+            if isinstance(x, DTensor)
+            else None
+            for x in tensors
+        ]
+        return [_result(xp, [next(norms) for _ in each], layout) for each, layout in zip(shards, layouts)]
+
+
+def _never_empty(x: DTensor) -> list[Array]:
+    """The shards, with a zero for an empty one, which has no largest element."""
+    if 0 in x._spec.shape:
+        return x._shards
+    return [x._spec.xp.full((1,), 0, shard) if 0 in shard.shape else shard for shard in x._shards]
+
+
+class Unscale(Foreach):
+    """Unscales each member where it lies. One collective then tells all ranks if any of them saw an overflow."""
+
+    def overflowed(self, func: Kernel, tensors: Sequence[Any], flag: Array, inverse_scale: Any) -> Array:
+        """Unscale `tensors` in place, and return the plain, zeroed `flag` as the kernels of all ranks left it."""
+        self.run(func, (tensors, flag, inverse_scale), {}, (0,))
+        specs = [x._spec for x in tensors if isinstance(x, DTensor)]
+        why = Why(self.op_name, "an overflow on one rank must be seen by all", asked=True)
+        for root in dict.fromkeys(spec.layout.mesh.root for spec in specs):
+            family = [spec for spec in specs if spec.layout.mesh.root == root]
+            mesh = common_mesh(family)
+            names = sorted({axis.name for spec in family for axis in spec.layout.sharded_axes})
+            if hosted(mesh):
+                layout = Layout.replicated(mesh, flag.shape).with_partial(names, "max")
+                flag = whole(wrap(family[0].xp, [flag] * len(hosted(mesh)), layout), why)
+        return flag
+
+
+_ELEMENT_NAMES = """
+    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac
+    lerp lgamma log log10 log1p log2 maximum minimum mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub
+    tan tanh trunc
+"""
+FOREACH_OPS = [
+    *(Foreach(f"_foreach_{name}", getattr(pointwise, name).linearity) for name in _ELEMENT_NAMES.split()),
+    Foreach("_foreach_zero", Linearity(linear_in=(0,), preserves=ANY_REDUCTION)),
+    Foreach("_foreach_copy"),
+]
+FUSED_OPS = {
+    Foreach("_fused_adam_"): (0, 2, 3, 4),
+    Foreach("_fused_adamw_"): (0, 2, 3, 4),
+    Foreach("_fused_adagrad_"): (0, 2),
+    Foreach("_fused_sgd_"): (0, 2),
+}
+"""The optimizers' kernels, with the lists that each writes. They write list 1, the gradients, only to unscale it."""
+
+foreach_norm = ForeachNorm("_foreach_norm")
+unscale = Unscale("_amp_foreach_non_finite_check_and_unscale_")
+update_scale = PointwisePair("_amp_update_scale_")
