@@ -63,7 +63,8 @@ def environment(extra=None):
     """What a process needs to import the tests, and to keep every engine on loopback."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "MS_WORKER_IP": "127.0.0.1"}
-    return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **loopback, **(extra or {})}
+    programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])  # msrun runs "python"
+    return {**os.environ, "PATH": programs, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **loopback, **(extra or {})}
 
 
 def _stop(job):
@@ -79,7 +80,7 @@ def _msrun(ranks, arguments, folder):
         port = probe.getsockname()[1]
     sizes = [f"--worker_num={ranks}", f"--local_worker_num={ranks}"]
     options = ["--master_addr=127.0.0.1", f"--master_port={port}", "--join=True", f"--log_dir={folder}"]
-    return [Path(sys.executable).with_name("msrun"), *sizes, *options, sys.executable, *arguments]
+    return [Path(sys.executable).with_name("msrun"), *sizes, *options, "python", *arguments]
 
 
 _COMMANDS = {
