@@ -3,6 +3,9 @@
 The names in `__all__` are the public API. Everything in the subpackages is internal and may change.
 """
 
+import importlib
+from typing import Any
+
 from hyper_parallel.base.errors import ArgumentError, FallbackWarning, LayoutError
 from hyper_parallel.layout.entries import Blocked
 from hyper_parallel.layout.layout import Layout
@@ -23,6 +26,7 @@ from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.tensor.op import DistributedOp
 from hyper_parallel.tensor.strict import strict
 from hyper_parallel.tensor.trace import trace
+from hyper_parallel.tools.show import show
 from hyper_parallel.tools.verify import VerificationError, verify
 from hyper_parallel.training.shard_module import shard_module
 from hyper_parallel.training.styles import ColumnParallel, RowParallel, VocabParallel
@@ -60,7 +64,15 @@ __all__ = [
     "init_device_mesh",
     "plan_redistribution",
     "shard_module",
+    "show",
     "strict",
     "trace",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`from_torch_dtensor` and `to_torch_dtensor` are public too. They import PyTorch, so they load on first use."""
+    if name in ("from_torch_dtensor", "to_torch_dtensor"):
+        return getattr(importlib.import_module("hyper_parallel.frameworks.torch.interop"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

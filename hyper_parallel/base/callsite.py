@@ -3,6 +3,8 @@
 import sys
 from types import FrameType
 
+from hyper_parallel.base.modules import is_module, modules_of
+
 _LIBRARIES = ("hyper_parallel", "mindspore", "torch", "numpy", "contextlib")
 
 
@@ -17,6 +19,21 @@ def user_frame() -> tuple[FrameType, int]:
 def user_line() -> str:
     frame, _ = user_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def running_module() -> str:
+    """The path of the innermost layer whose code is running, within the outermost model. Empty outside a model."""
+    frame: FrameType | None = sys._getframe(1)
+    running = []
+    while frame is not None:
+        if frame.f_code.co_name in ("forward", "construct", "__call__", "_call_impl"):
+            running += [owner for owner in [frame.f_locals.get("self")] if is_module(owner)]
+        frame = frame.f_back
+    if not running:
+        return ""
+    layer, model = running[0], running[-1]
+    path = next((path for path, module in modules_of(model).walk(model) if module is layer), "")
+    return path or type(layer).__name__
 
 
 def _is_library(module: str) -> bool:

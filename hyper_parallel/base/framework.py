@@ -73,6 +73,10 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def dtype(self, x: Array) -> DType: ...
 
+    def is_dense(self, x: Array) -> bool:
+        """Whether `x` can be a shard, which a sparse or quantized tensor cannot."""
+        return True
+
     # Making and converting arrays
 
     @abc.abstractmethod
@@ -210,11 +214,18 @@ class Framework(abc.ABC):
         """The gradients of a scalar function of plain tensors (zeros for ignored ones), if there is autograd."""
         return None
 
+    def gradient_sources(self, values: Sequence[Array], known: Sequence[Array] = ()) -> set[tuple[Hashable, Any]]:
+        """Where gradients of `values` go, other than to `known` or a DTensor, if the framework can tell.
+
+        A source is (a plain leaf, None) or (an `autograd_node`, the number of its result).
+        """
+        return set()
+
     def distributed(self, x: Array, distribute: Callable[[Array], Any]) -> Any:
         """``distribute(x)``, made a leaf or a parameter of its own if `x` is one."""
         return distribute(x)
 
-    def call_whole(self, call: Callable[[], Any], agree: Callable[[int], int]) -> Any:
+    def call_whole(self, call: Callable[[], Any], agree: Callable[[Any], Any]) -> Any:
         """Run an op that has no rule so that all ranks get the same result. `agree` returns the first rank's number."""
         return call()
 

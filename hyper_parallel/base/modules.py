@@ -58,11 +58,17 @@ def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+def is_module(value: Any) -> bool:
+    return bool(_frameworks_of(value))
+
+
+def _frameworks_of(value: Any) -> list[str]:
+    bases = [(base.__module__.partition(".")[0], base.__name__) for base in type(value).__mro__]
+    return [framework for framework, _ in _ROOT_CLASSES.intersection(bases)]
+
+
 def modules_of(model: Any) -> Modules:
-    roots = _ROOT_CLASSES.intersection(
-        (base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__
-    )
-    if not roots:
+    if not is_module(model):
         raise TypeError(f"Expected a mindspore.nn.Cell or a torch.nn.Module, but got {type(model).__name__}.")
-    modules: Modules = importlib.import_module(f"hyper_parallel.frameworks.{roots.pop()[0]}.modules").MODULES
+    modules: Modules = importlib.import_module(f"hyper_parallel.frameworks.{_frameworks_of(model)[0]}.modules").MODULES
     return modules

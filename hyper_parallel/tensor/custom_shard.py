@@ -6,9 +6,11 @@ from typing import Any
 
 from hyper_parallel.base import tree
 from hyper_parallel.base.errors import LayoutError
+from hyper_parallel.base.framework import framework_of
 from hyper_parallel.layout.acting import acting_as
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh
+from hyper_parallel.tensor.borders import check_captured
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.describe import is_tensor
 from hyper_parallel.tensor.dispatch import Kernel
@@ -73,6 +75,9 @@ def custom_shard(
                 inputs.append(_placed(name, tensor, layout, mesh))
         before = [_fingerprint(tensor) for tensor in inputs]
         results = _run(name, fn, mesh, *tree.replace_leaves((args, kwargs), inputs, is_tensor))
+        arrays = [value for value in tree.leaves(results, is_tensor) if not is_dtensor(value)]
+        if arrays and mesh.size() > 1:
+            check_captured(framework_of(arrays[0]), name, arrays, [s for tensor in inputs for s in tensor._shards])
         for original, tensor, fingerprint in zip(given, inputs, before):
             if _fingerprint(tensor) != fingerprint:
                 _carry_write(name, original, tensor)

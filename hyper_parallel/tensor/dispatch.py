@@ -5,7 +5,6 @@ from typing import Any
 
 from hyper_parallel.base import tree
 from hyper_parallel.base.cache import BoundedCache
-from hyper_parallel.base.framework import is_array
 from hyper_parallel.layout.acting import acting_as
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh
@@ -19,7 +18,7 @@ from hyper_parallel.tensor.results import wrap_outputs
 from hyper_parallel.tensor.storage import mark_copy, storage_of
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.write import after_write, assign, before_write
-from hyper_parallel.transport.world import current_transport, on_transport_change
+from hyper_parallel.transport.world import on_transport_change
 
 Kernel = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -36,7 +35,7 @@ class Decision:
         self.mesh = common_mesh(specs)
         self.written = _operand_numbers(arguments[0], writes)
         choice = choose(op, specs, _describer(op, arguments, operands), self.written)
-        self.layouts, self.outputs = choice.layouts, choice.verdict.outputs
+        self.layouts, self.outputs = tuple(layout.interned() for layout in choice.layouts), choice.verdict.outputs
         self.moves = [position for position, spec in enumerate(specs) if spec.layout != choice.layouts[position]]
         self.why = Why(op.op_name, choice.reason)
         self.ranks = _members(op.op_name, self.layouts[0].mesh)
@@ -63,7 +62,7 @@ def dispatch(op: Any, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
     keys = op._argument_keys
     if keys is None:
         return _run(op, func, args, kwargs, writes, None)
-    # The op has the default `preprocess`, so its key and local arguments can be had in one pass without calling it.
+    # The op's `preprocess` only unwraps, so its key and local arguments can be had in one pass without calling it.
     key, local = [op, func, writes], []
     for arg in args:
         if isinstance(arg, DTensor):
@@ -105,8 +104,8 @@ def _run(
     else:
         results = _run_kernels(op, decision, arguments)
         result = None if writes else _wrap_results(op, results, decision.outputs, inputs)
-        if decision.is_new and inputs is operands:
-            decision.shortcut = _shortcut(op, decision, args, given, writes, results[0], result)
+        if decision.is_new and len(results) == 1:
+            decision.shortcut = shortcut.compiled(op, decision, args, kwargs, writes, results[0], result)
         decision.is_new = False
     for position in decision.written:
         if inputs[position] is given[position]:
@@ -140,7 +139,7 @@ def _custom_key(
 
 def _describer(op: Any, arguments: Arguments, operands: list[DTensor]) -> Callable[[Layouts], Any]:
     """The function that gives the op's cache_values as they would be, were its operands in other layouts."""
-    if op._argument_keys is not None:
+    if op._has_default_preprocess:
         call = describe(*arguments, op._scalars)
         own = tuple(spec.layout for spec in call.tensors)
         return lambda layouts: call if layouts == own else call.with_tensors(map(_respecified, operands, layouts))
@@ -216,10 +215,10 @@ def _run_kernels(op: Any, decision: Decision, arguments: Arguments) -> list[Any]
     results = []
     for rank, kernel in zip(decision.ranks, decision.kernels):
         with acting_as(rank):
-            if op._argument_keys is None:
-                local_args, local_kwargs, _ = op.preprocess(*arguments)
-            else:
+            if op._has_default_preprocess:
                 local_args, local_kwargs = tree.map_leaves(DTensor.to_local, arguments, is_dtensor)
+            else:
+                local_args, local_kwargs, _ = op.preprocess(*arguments)
             results.append(kernel(*local_args, **local_kwargs))
     return results
 
@@ -230,38 +229,3 @@ def _wrap_results(op: Any, results: list[Any], layouts: Layouts, inputs: list[DT
         for output in tree.leaves(outputs, is_dtensor):
             storage_of(inputs[0]).add(output)
     return outputs
-
-
-def _shortcut(
-    op: Any, decision: Decision, args: tuple[Any, ...], given: list[Any], writes: tuple[int, ...], raw: Any, result: Any
-) -> shortcut.Shortcut | None:
-    """The closure for later calls, if this first one, whose kernel returned `raw`, did nothing but run the kernel."""
-    [kernel, *others], layouts = decision.kernels, decision.outputs or ()
-    tensors = list(filter(is_dtensor, given))
-    xp = tensors[0]._spec.xp
-    # A plain operand needs the full path to have its gradient summed, or its replicas compared.
-    tracks_plain = any(xp.needs_grad(x) or current_transport().checking for x in given if not is_dtensor(x))
-    if others or op._argument_keys is None or tracks_plain or any(layout.shape is None for layout in layouts):
-        return None
-    if sum(map(is_dtensor, args)) < len(tensors):
-        kernel = _unwrapping(kernel)
-    if writes:
-        return shortcut.writing(kernel, writes[0]) if len(writes) == 1 and is_dtensor(args[writes[0]]) else None
-    several = type(raw) in (tuple, list) and all(map(is_array, raw))
-    if not several and not is_array(raw):
-        return None
-    for shard, output in zip(raw, result) if several else [(raw, result)]:
-        if output._shards[0] is not shard and isinstance(shard, type(output._shards[0])):
-            return None  # it aliased an input, and had to be copied
-    compute = shortcut.computing_several(xp, kernel, layouts) if several else shortcut.computing(xp, kernel, layouts[0])
-    return shortcut.viewing(compute, several) if op.returns_view else compute
-
-
-def _unwrapping(kernel: Kernel) -> Kernel:
-    """`kernel` for calls with tensors in lists or keywords, where `dispatch` does not look."""
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree.map_leaves(lambda tensor: tensor._shards[0], (args, kwargs), is_dtensor)
-        return kernel(*args, **kwargs)
-
-    return run

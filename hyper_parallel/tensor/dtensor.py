@@ -12,7 +12,7 @@ from hyper_parallel.layout.placements import Placement
 from hyper_parallel.plan.planner import on_common_root, plan_move
 from hyper_parallel.tensor import borders
 from hyper_parallel.tensor.communicate import check_replicas, hosted
-from hyper_parallel.tensor.move import check_reducible
+from hyper_parallel.tensor.move import check_reducible, move
 from hyper_parallel.tensor.shapes import fitted
 from hyper_parallel.tensor.spec import TensorSpec, spec_of
 from hyper_parallel.tensor.storage import Storage, storage_of
@@ -38,6 +38,7 @@ class DTensor:
     _spec: TensorSpec
     _storage: Storage | None = None  # made when first needed
     _memo: _Memo | None = None
+    _exit: Any = None  # the autograd node through which `to_local` hands out simulated replicas
 
     @property
     def layout(self) -> Layout:
@@ -79,10 +80,13 @@ class DTensor:
         check_reducible(xp, shards[0], layout.pending)
         layout = fitted(layout, shards, "from_local", always_share=True)
         shards = [xp.adopt(each, copy=layout.is_partial()) for each in shards]
-        return wrap(xp, borders.shards_from_user(xp, unshared(xp, shards), layout), layout)
+        return wrap(xp, unshared(xp, borders.shards_from_user(xp, shards, layout)), layout)
 
-    def to_local(self, rank: int | None = None) -> Array:
-        """This rank's shard, with any reduction still pending. In a simulation, say which rank's."""
+    def to_local(self, rank: int | None = None, *, sum_over: str | Sequence[str] = ()) -> Array:
+        """This rank's shard, with any reduction still pending. In a simulation, say which rank's.
+
+        Replicas must be fed equal gradients, each the whole one, except along the axes `sum_over`, where they add up.
+        """
         shards, acting = self._shards, acting_rank.get()
         if acting is not None and rank in (None, acting):
             return shards[0] if len(shards) == 1 else shards[self._spec.layout.mesh.position(acting)]
@@ -93,7 +97,7 @@ class DTensor:
                 f"Rank {process} cannot read the shard of rank {rank}, which is held elsewhere. "
                 "Call to_local() with no rank, or full_tensor() on all ranks."
             )
-        shard = borders.shard_for_user(xp, shards, layout, 0 if process is not None else layout.mesh.position(rank))
+        shard = borders.local_for_user(self, 0 if process is not None else layout.mesh.position(rank), sum_over)
         return xp.read_only(shard) if layout.pending else shard
 
     def redistribute(self, layout: Layout | DeviceMesh, placements: Sequence[Placement] | None = None) -> "DTensor":
@@ -164,23 +168,28 @@ def moved(tensor: DTensor, target: Layout, why: Why, own: bool = False) -> DTens
 
     Unless `own`, the result may share memory with `tensor` or its memo, and must not be written.
     """
+    if tensor._spec.layout == target and not own:
+        return tensor
+    return wrap(tensor._spec.xp, moved_shards(tensor, target, why, own), target)
+
+
+def moved_shards(tensor: DTensor, target: Layout, why: Why, own: bool = False) -> list[Array]:
+    """The shards of `moved`."""
     spec = tensor._spec
     xp, source, shards = spec.xp, spec.layout, tensor._shards
-    if source == target and not own:
-        return tensor
     if not why.asked and is_strict() and plan_move(*on_common_root(source, target)).elements:
         raise refuse(why.reason, f"Redistribute {spec!r} to {target.alias_tensor_map}")
-    if not source.pending or source.mesh != target.mesh or not plan_move(source, target).settled:
-        return wrap(xp, borders.move_anywhere(xp, shards, source, target, why, own), target)
-    memo = tensor._memo
-    if memo is not None and memo.state == _memo_state(tensor, memo.shards):
-        source, shards = memo.layout, memo.shards
-        if not set(target.pending) <= set(source.pending):
-            source, shards = spec.layout, tensor._shards
-    shards = borders.move_anywhere(xp, shards, source, target, why, own=False)
-    if plan_move(source, target).elements:
+    if source.mesh != target.mesh:
+        return borders.move_anywhere(xp, shards, source, target, why, own)
+    plan, memo = plan_move(source, target), tensor._memo
+    if not plan.settled:
+        return move(xp, shards, plan, why, own)
+    if memo and set(target.pending) <= set(memo.layout.pending) and memo.state == _memo_state(tensor, memo.shards):
+        plan, shards = plan_move(memo.layout, target), memo.shards
+    shards = move(xp, shards, plan, why, own=False)
+    if plan.elements:
         tensor._memo = _Memo(target, shards, _memo_state(tensor, shards))
-    return wrap(xp, [xp.clone(shard) for shard in shards] if own else shards, target)
+    return [xp.clone(shard) for shard in shards] if own else shards
 
 
 def _memo_state(tensor: DTensor, settled: list[Array]) -> Hashable:

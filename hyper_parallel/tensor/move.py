@@ -14,6 +14,7 @@ from hyper_parallel.plan.planner import Plan, plan_move
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.execute import execute
 from hyper_parallel.tensor.strict import Why
+from hyper_parallel.tensor.trace import traced_from_here
 
 
 def gradient_layout(layout: Layout, lanes: tuple[Axis, ...] = ()) -> Layout:
@@ -44,10 +45,8 @@ def move(xp: Framework, shards: list[Array], plan: Plan, why: Why, own: bool = T
     if plan.opened and plan.opened[0][1] == "prod":
         return _opened_as_product(xp, shards, plan, why)
     if tracked:
-        back = _backward_plan(plan)
-        shards = xp.differentiable(
-            lambda inputs: execute(xp, plan, inputs, why), lambda grads: move(xp, grads, back, why.backward()), shards
-        )
+        backward = traced_from_here(lambda grads: move(xp, grads, _backward_plan(plan), why.backward()))
+        shards = xp.differentiable(lambda inputs: execute(xp, plan, inputs, why), backward, shards)
     else:
         shards = execute(xp, plan, shards, why)
     averaged = count(axis for axis, reduction in plan.settled if reduction == "avg") if plan.settled else 1

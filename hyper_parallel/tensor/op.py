@@ -36,6 +36,7 @@ class DistributedOp:
 
     _primitive: str | None = None  # the library's local function that serves this class under any name
     _scalars: tuple[type, ...] = FRACTIONAL  # the scalars whose values the default `preprocess` hides from the rule
+    _preprocess_only_unwraps = False  # lets cached calls skip a class's own `preprocess`; subclasses do not inherit it
 
     def __init__(self, op_name: str, func: Kernel | None = None) -> None:
         if not isinstance(op_name, str) or not op_name:
@@ -43,8 +44,9 @@ class DistributedOp:
         self.op_name = op_name
         self._func = func
         self._functions: dict[Framework, Kernel] = {}
-        has_default_preprocess = type(self).preprocess is DistributedOp.preprocess
-        self._argument_keys = argument_keys(self._scalars) if has_default_preprocess else None
+        self._has_default_preprocess = type(self).preprocess is DistributedOp.preprocess
+        skippable = self._has_default_preprocess or vars(type(self)).get("_preprocess_only_unwraps", False)
+        self._argument_keys = argument_keys(self._scalars) if skippable else None
         registry.register(op_name, self)
 
     def preprocess(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:

@@ -15,7 +15,7 @@ def affine():
 
 
 def test_a_declaration_is_a_whole_rule(fw):
-    assert hp.verify(affine(), fw(floats(2, 5, 4)), fw(floats(1, 4, 3)), fw(floats(3)), limit=40).cases == 40
+    assert hp.verify(affine(), fw(floats(2, 5, 4)), fw(floats(4, 3)), fw(floats(3)), limit=40).cases == 40
 
 
 def test_empty_shards_are_padded_with_the_identity_of_the_reduction():

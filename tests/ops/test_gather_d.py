@@ -15,7 +15,7 @@ SAMPLES = [
     Sample("gather", floats(6, 4), 1, integers(6, 3, high=4), note="columns", tolerance=1e-6, **CALLS),
     Sample("gather", floats(5, 2, 3), 0, integers(7, 2, 3), note="rows", **CALLS),
     Sample("gather", floats(6, 4), -1, integers(4, 5, high=4), note="shorter", **CALLS),
-    Sample("gather", floats(4, 5), 1, integers(4, 2, low=-5), note="negative", limit=8, **CALLS | {"torch": None}),
+    Sample("gather", floats(4, 5), 1, integers(4, 2, low=-5), note="negative", limit=8, numpy=gather),
 ]
 test_matches_one_device = verified(SAMPLES)
 

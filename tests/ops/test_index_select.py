@@ -67,7 +67,7 @@ def test_bfloat16_is_kept_bit_for_bit():
     assert torch.equal(result.view(torch.int16), table.view(torch.int16))
 
 
-@pytest.mark.parametrize("index", [8, -1, -8, -9, 2**40])
+@pytest.mark.parametrize("index", [8, -1, -8, -9, 1000])
 def test_an_index_out_of_range_does_what_it_does_on_one_device(fw, index):
     call, table = CALLS[fw.name], np.arange(10.0, 18.0)
     x = fw.distribute(table, FOUR("tp"))

@@ -33,7 +33,7 @@ def test_a_write_is_carried_back_to_the_base():
 def test_a_write_that_cannot_reach_a_living_base_raises():
     x, reverse = sharded(), reversing_op(False)
     view = reverse(x)
-    with pytest.raises(hp.LayoutError, match="comes from reverse.*would not reach its base"):
+    with pytest.raises(hp.LayoutError, match=r"comes from reverse.*would not reach its base"):
         view += 1
     del x
     view += 1

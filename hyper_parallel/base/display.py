@@ -1,0 +1,31 @@
+"""Draws `rich` objects as plain text or HTML, and spells sizes for people."""
+
+import io
+from typing import Any
+
+_HTML = '<pre style="font-family:Menlo,Consolas,monospace;line-height:1.2;overflow-x:auto">{code}</pre>'
+
+
+def _recorded(renderable: Any, width: int) -> Any:
+    from rich.console import Console  # slow to import, and seldom needed
+
+    console = Console(file=io.StringIO(), record=True, width=width, markup=False, emoji=False, force_jupyter=False)
+    console.print(renderable, highlight=False)
+    return console
+
+
+def as_text(renderable: Any, width: int = 160) -> str:
+    return "\n".join(line.rstrip() for line in _recorded(renderable, width).export_text().splitlines())
+
+
+def as_html(renderable: Any, width: int = 160) -> str:
+    """A fragment that needs no style sheet. All text in it is escaped."""
+    return str(_recorded(renderable, width).export_html(inline_styles=True, code_format=_HTML))
+
+
+def readable_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
