@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import mindspore as ms
 from mindspore import communication, ops
@@ -22,28 +22,6 @@ from hyper_parallel.transport.errors import LaunchError
 from hyper_parallel.transport.process import ProcessTransport
 
 
-class _Abilities(NamedTuple):
-    carries: tuple[str, ...]
-    floats: tuple[str, ...]  # the types that it reduces
-    integers: tuple[str, ...]
-    reduce_scatter: bool
-    exchange: bool
-
-
-_COMMON = ("int8", "int32", "float16", "float32")
-_ABILITIES = {
-    "Ascend": _Abilities((*_COMMON, "bfloat16"), ("float16", "bfloat16", "float32"), ("int32",), True, True),
-    "GPU": _Abilities(
-        (*_COMMON, "bool", "int64", "uint32", "uint64", "float64"),
-        ("float16", "float32", "float64"),
-        ("int32", "int64"),
-        True,
-        False,
-    ),
-    "CPU": _Abilities((*_COMMON, "int64", "float64"), ("float32",), (), False, False),
-}
-
-
 class MindSporeTransport(ProcessTransport):
     """Uses the engine of MindSpore's device target, and starts it if the script has not."""
 
@@ -54,28 +32,26 @@ class MindSporeTransport(ProcessTransport):
         if not communication.GlobalComm.INITED:
             _start()
         super().__init__(communication.get_rank(), communication.get_group_size())
-        engine = McclEngine if ms.get_context("device_target") == "CPU" else MindSporeEngine
-        self._engine = engine(xp, self.rank, self.world_size)
+        self._engine = _ENGINES[ms.get_context("device_target")](xp, self.rank, self.world_size)
 
     def run_post(self, collective: Collective, xp: Framework, post: Post) -> Array:
         return run_composed(self._engine, collective, xp, post)
 
 
-class MindSporeEngine(Engine):
-    """Calls the primitives, since `mint.distributed` has no GPU kernels."""
+class Mccl(Engine):
+    """The part of `mint.distributed` that every engine behind it has. mccl's send and recv corrupt later calls."""
+
+    carries = frozenset({"int8", "int32", "float16", "float32"})
+    all_reduces = exact_reductions(["float32"], [])
+    reduce_scatters: frozenset[tuple[str, str]] = frozenset()
 
     def __init__(self, xp: Framework, rank: int, world_size: int) -> None:
         super().__init__(rank)
         self.xp, self._target = xp, ms.get_context("device_target")
-        self._can = _ABILITIES[self._target]
-        self.carries = frozenset(self._can.carries)
-        self.all_reduces = exact_reductions(self._can.floats, self._can.integers)
-        self.reduce_scatters = self.all_reduces if self._can.reduce_scatter else frozenset()
-        self._everyone = tuple(range(world_size))
-        self._groups = {self._everyone: communication.GlobalComm.WORLD_COMM_GROUP}
+        self._groups = {tuple(range(world_size)): communication.GlobalComm.WORLD_COMM_GROUP}
 
     def _group(self, members: Members) -> str:
-        """The name of the group, which only its members make. HCCL takes names of at most 127 characters."""
+        """The name of the group, which only its members make. HCCL limits the length of a name."""
         if members not in self._groups:
             name = f"hyper_parallel_{hashlib.sha256(repr(members).encode()).hexdigest()[:32]}"
             communication.create_group(name, list(members))
@@ -90,10 +66,43 @@ class MindSporeEngine(Engine):
         return x.view(getattr(ms, dtype.name))
 
     def all_reduce(self, members: Members, x: Array, reduction: str) -> Array:
-        return _primitive(ops.AllReduce, reduction, self._group(members))(x)
+        result = self.xp.clone(x)
+        distributed.all_reduce(result, reduction, self._group(members))
+        return result
 
     def reduce_scatter(self, members: Members, x: Array, reduction: str) -> Array:
+        """Not for mccl itself, which lacks it."""
         return _primitive(ops.ReduceScatter, reduction, self._group(members))(x)
+
+    def all_gather(self, members: Members, x: Array) -> Array:
+        parts = [self.xp.empty(x.shape, x) for _ in members]
+        distributed.all_gather(parts, x, self._group(members))
+        return self.xp.concat(parts, 0)
+
+    def broadcast(self, members: Members, x: Array, root: int) -> Array:
+        result = self.xp.clone(x) if members[root] == self.rank else x  # or the sender's tensor counts as written
+        distributed.broadcast(result, members[root], self._group(members))
+        return result
+
+
+class Hccl(Mccl):
+    carries = Mccl.carries | {"bfloat16"}
+    all_reduces = reduce_scatters = exact_reductions(["float16", "bfloat16", "float32"], ["int32"])
+
+    def exchange(self, members: Members, x: Array, sends: Sequence[int], receives: Sequence[int]) -> Array:
+        result = self.xp.empty((sum(receives),), x)
+        distributed.all_to_all_single(result, x, list(receives), list(sends), self._group(members))
+        return result
+
+
+class Nccl(Mccl):
+    """Calls the primitives, since `mint.distributed` has no GPU kernels. Their root is a place within the group."""
+
+    carries = Mccl.carries | {"bool", "int64", "uint32", "uint64", "float64"}
+    all_reduces = reduce_scatters = exact_reductions(["float16", "float32", "float64"], ["int32", "int64"])
+
+    def all_reduce(self, members: Members, x: Array, reduction: str) -> Array:
+        return _primitive(ops.AllReduce, reduction, self._group(members))(x)
 
     def all_gather(self, members: Members, x: Array) -> Array:
         return _primitive(ops.AllGather, self._group(members))(x)
@@ -101,37 +110,8 @@ class MindSporeEngine(Engine):
     def broadcast(self, members: Members, x: Array, root: int) -> Array:
         return _primitive(ops.Broadcast, root, self._group(members))((x,))[0]
 
-    def exchange(self, members: Members, x: Array, sends: Sequence[int], receives: Sequence[int]) -> Array:
-        if not self._can.exchange:
-            return super().exchange(members, x, sends, receives)
-        result = self.xp.empty((sum(receives),), x)
-        distributed.all_to_all_single(result, x, list(receives), list(sends), self._group(members))
-        return result
 
-
-class McclEngine(MindSporeEngine):
-    """On CPU the primitives take only the world group. Others go through `mint.distributed`, which works in place."""
-
-    def all_reduce(self, members: Members, x: Array, reduction: str) -> Array:
-        if members == self._everyone:
-            return super().all_reduce(members, x, reduction)
-        result = self.xp.clone(x)
-        distributed.all_reduce(result, reduction, self._group(members))
-        return result
-
-    def all_gather(self, members: Members, x: Array) -> Array:
-        if members == self._everyone:
-            return super().all_gather(members, x)
-        parts = [self.xp.empty(x.shape, x) for _ in members]
-        distributed.all_gather(parts, x, self._group(members))
-        return self.xp.concat(parts, 0)
-
-    def broadcast(self, members: Members, x: Array, root: int) -> Array:
-        if members == self._everyone:
-            return super().broadcast(members, x, root)
-        result = self.xp.clone(x) if members[root] == self.rank else x  # or the sender's tensor counts as written
-        distributed.broadcast(result, members[root], self._group(members))
-        return result
+_ENGINES: dict[str, type[Mccl]] = {"CPU": Mccl, "Ascend": Hccl, "GPU": Nccl}
 
 
 @functools.cache

@@ -122,6 +122,12 @@ def check_dtypes(framework, device="cpu"):
             _check(framework_named(framework), device, kind, reduction, *case, dtype, strided=(i + j) % 3 == 0)
 
 
+def check_whole_job(framework):
+    """The least that an engine may offer: one group, one element type and no exchange."""
+    for (kind, reduction), lengths in itertools.product([*KINDS[:2], ("all_reduce", "sum")], LENGTHS):
+        _check(framework_named(framework), "cpu", kind, reduction, GROUPINGS[1], lengths, "float32", strided=True)
+
+
 def check_long_buffers(framework, device="cpu"):
     """Lengths at which engines change their algorithm."""
     for kind, grouping in itertools.product(("all_reduce", "reduce_scatter"), GROUPINGS[2:4]):

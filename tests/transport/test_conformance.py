@@ -46,12 +46,23 @@ def on_device_path(check, framework):
         check(framework)
 
 
+def on_gpu_path():
+    """The primitives that NCCL is called through, as far as mccl answers them."""
+    from hyper_parallel.transport.mindspore_distributed import Nccl
+
+    transport = current_transport()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transport, "_engine", Nccl(transport._engine.xp, transport.rank, transport.world_size))
+        conformance.check_whole_job("mindspore")
+
+
 def _cases():
     for name, frameworks in (("mpi", FRAMEWORKS), ("gloo", ("torch", "numpy")), ("mccl", ("mindspore",))):
         for framework in frameworks:
             for check in CHECKS:
                 yield pytest.param(JOBS[name].add(check, framework), id=f"{name}-{framework}-{check.__name__}")
-    yield pytest.param(MCCL.add(check_dtypes, "numpy"), id="mccl-numpy-check_dtypes")
+    yield pytest.param(MCCL.add(conformance.check_whole_job, "numpy"), id="mccl-numpy-check_whole_job")
+    yield pytest.param(MCCL.add(on_gpu_path), id="mccl-gpu_path")
     for check, framework in [*((check, "torch") for check in CHECKS), (check_groups, "numpy"), (check_dtypes, "numpy")]:
         yield pytest.param(GLOO.add(on_device_path, check, framework), id=f"device_path-{framework}-{check.__name__}")
 

@@ -60,7 +60,7 @@ def to_torch_dtensor(tensor: DTensor, device_mesh: Any = None) -> Any:
     _check_gradient(layout, tensor)
     if not dist.is_initialized() or dist.get_rank() != current_transport().rank:
         raise LayoutError(
-            f"PyTorch's DTensor needs a torch.distributed group of this job's ranks, but the {current_transport().name} "
+            f"PyTorch's DTensor needs a process group of this job's ranks, but the {current_transport().name} "
             "transport has none. Start the script with torchrun."
         )
     device_mesh = _native_mesh(layout.mesh, dist.group.WORLD) if device_mesh is None else device_mesh
