@@ -1,10 +1,11 @@
 """MindSpore support, in PyNative mode."""
 
 from hyper_parallel.base.framework import import_all
-from hyper_parallel.frameworks.mindspore import guards
+from hyper_parallel.frameworks.mindspore import compiled, custom_backward, gradients, guards, parameter
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK
 
-guards.install()
+for _module in (guards, parameter, compiled, gradients, custom_backward):
+    _module.install()
 import_all(f"{__name__}.names")
 
 __all__ = ["FRAMEWORK"]

@@ -9,11 +9,13 @@ legacy     ``Sort, (primitive, "Sort", (x,))``      ``(x,)``, and settings in ``
 =========  =======================================  =========================================
 """
 
+import re
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from hyper_parallel.base.cache import BoundedCache
-from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore import host, private
 
 
 class Function:
@@ -45,18 +47,50 @@ class LegacyFunction(Function):
         return private.run_legacy(self.native, self.name, args)
 
 
+class WritingFunction(LegacyFunction):
+    """A legacy primitive that writes its inputs. It refuses views, and any reshaped buffer is one."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any, **_: Any) -> Any:
+        return super().__call__(*map(host.without_view, args))
+
+
+same_on_all_ranks: ContextVar[Callable[[str, Any], None] | None] = ContextVar("same_on_all_ranks", default=None)
+"""While an op runs whole, what to call with the name and result of a random primitive."""
+
+
+def _checked_if_random(name: str, attrs: Mapping[str, Any], kind: type[Function]) -> Function:
+    if not attrs.get("side_effect_hidden") and not _RANDOM.search(name):
+        return kind(name, attrs)
+
+    class RandomFunction(kind):  # type: ignore[valid-type, misc]
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            result, check = super().__call__(*args, **kwargs), same_on_all_ranks.get()
+            if check is not None:
+                check(name, result)
+            return result
+
+    return RandomFunction(name, attrs)
+
+
+_RANDOM = re.compile("Rand|Uniform|Normal($|[A-Z])|Bernoulli|Multinomial|Dropout|Exponential|Poisson|RReLU|Shuffle")
 _functions: dict[str, Function] = {}
 _legacy: BoundedCache[Function] = BoundedCache(1024)
 
 
 def function_for(name: str, native: Callable[..., Any]) -> Function:
-    function = _functions.get(name) or _functions.setdefault(name, Function(name, {}))
+    function = _functions.get(name) or _functions.setdefault(name, _checked_if_random(name, {}, Function))
     function.native = native
     return function
 
 
 def legacy_function_for(name: str, primitive: Any) -> Function:
-    key = name, repr(primitive.attrs)
-    function = _legacy.get(key) or _legacy.put(key, LegacyFunction(name, dict(primitive.attrs)))
+    attrs = primitive.attrs
+    key = name, repr(attrs)
+    function = _legacy.get(key)
+    if function is None:
+        kind = WritingFunction if attrs.get("side_effect_mem") else LegacyFunction
+        function = _legacy.put(key, _checked_if_random(name, dict(attrs), kind))
     function.native = primitive
     return function

@@ -48,6 +48,10 @@ def _constructor(original: Original, input_data: Any = None, *args: Any, **kwarg
     return original(input_data, *args, **kwargs)
 
 
+def _assign_value(original: Original, x: Any, value: Any) -> Any:
+    return original(x, value_of(value, "assign_value") if isinstance(value, DTensor) else value)
+
+
 def install() -> None:
     if ms.get_context("device_target") == "CPU":
         # Asynchronous launch reports a kernel's error in some later op, and is far slower around collectives.
@@ -57,3 +61,4 @@ def install() -> None:
     private.around("getitem", _get_item)
     private.around("setitem", _set_item)
     private.around("constructor", _constructor)
+    private.around("assign value", _assign_value)

@@ -4,9 +4,13 @@ On CPU, MindSpore drops a write to a strided view without an error, and `asnumpy
 and writes its buffers through their addresses, which is also several times quicker than launching a kernel.
 """
 
+from typing import Any
+
 import numpy as np
+from mindspore import Tensor
 
 from hyper_parallel.base.framework import Array
+from hyper_parallel.frameworks.mindspore import private
 
 
 def on_host(x: Array) -> bool:
@@ -37,3 +41,10 @@ def memory_of(x: Array, dtype: np.dtype) -> np.ndarray:
 def fills_storage(x: Array) -> bool:
     """Whether `x` is all of its storage, in order. These are the only tensors that CPU kernels can write."""
     return bool(x.is_contiguous() and not x.storage_offset() and x.nbytes == x.untyped_storage().nbytes())
+
+
+def without_view(x: Any) -> Any:
+    """`x`, or a tensor with the same memory that MindSpore does not know to be a view, where there can be one."""
+    if type(x) is Tensor and on_host(x) and x.size and not private.is_tracked(x) and fills_storage(x):
+        return Tensor.from_numpy(x.asnumpy())
+    return x

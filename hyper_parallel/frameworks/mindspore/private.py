@@ -1,6 +1,7 @@
 """Every use of MindSpore's private API, and the check that this release has it."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,12 @@ check_versions(ms.__version__, np.__version__)
 
 from mindspore.common._grad_function import _Function  # noqa: E402
 from mindspore.graph import api as _api  # noqa: E402
+from mindspore.graph._utils.pijit_context import PIJitCaptureContext  # noqa: E402
+from mindspore.ops.composite import base as _composite  # noqa: E402
+
+# In their packages, functions of the same names hide these modules.
+_recompute: Any = importlib.import_module("mindspore.common.recompute")
+_jit_trace: Any = importlib.import_module("mindspore.graph.jit_trace")
 
 _NativeTensor = ms.Tensor.__base__
 _executor = _api._pynative_executor
@@ -37,6 +44,7 @@ _executor = _api._pynative_executor
 make_subclass: Callable[[type, Array], Any] = ms.Tensor._make_subclass
 is_recording: Callable[[], bool] = _executor._executor.requires_grad
 no_grad = _api._no_grad
+with_ids = _composite._combine_with_ids
 
 
 def is_tracked(x: Array) -> bool:
@@ -49,20 +57,29 @@ def version(x: Array) -> int:
 
 
 class _Node(_Function):
+    apply = vars(_Function)["apply"]  # as it is before `around_custom_functions`
+
     @staticmethod
-    def forward(ctx: Any, forward: ArraysFunction, backward: ArraysFunction, *inputs: Array) -> tuple[Array, ...]:
-        ctx.run_backward = backward
+    def forward(ctx: Any, forward: ArraysFunction, backward: ArraysFunction, saves: bool, *inputs: Array) -> Any:
+        ctx.run_backward, ctx.saves = backward, saves
         ctx.set_materialize_grads(False)
+        if saves:
+            ctx.save_for_backward(ms.Tensor(0.0))
         # Autograd forbids writing to a view that a custom function made, and a reshaped buffer is one.
         return tuple(output.data for output in forward(list(inputs)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Array) -> tuple[Array, ...]:
-        return None, None, *ctx.run_backward(list(grads))
+        if ctx.saves:
+            _ = ctx.saved_tensors
+        return None, None, None, *ctx.run_backward(list(grads))
 
 
-def autograd_node(forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
-    outputs = _Node.apply(forward, backward, *inputs)
+def autograd_node(
+    forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array], saves: bool = False
+) -> list[Array]:
+    """A custom function. One that `saves` reads a saved tensor before its backward, which sets off recomputation."""
+    outputs = _Node.apply(forward, backward, saves, *inputs)
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
@@ -119,6 +136,20 @@ _SEAMS: dict[str, tuple[Any, str]] = {
     "getitem": (ms.Tensor, "__getitem__"),
     "setitem": (ms.Tensor, "__setitem__"),
     "constructor": (sys.modules[ms.Tensor.__module__], "_init"),
+    "assign value": (ms.Tensor, "assign_value"),
+    "jit call": (_api._JitExecutor, "__call__"),
+    "jit compile": (_api._JitExecutor, "compile"),
+    "cell compile": (_api._CellGraphExecutor, "compile"),
+    "bytecode begin": (PIJitCaptureContext, "__enter__"),
+    "bytecode end": (PIJitCaptureContext, "__exit__"),
+    "trace begin": (_jit_trace, "_jit_trace_begin"),
+    "trace end": (_jit_trace, "_jit_trace_end"),
+    "grad": (_composite._Grad, "__call__"),
+    "grad operation": (_composite.GradOperation, "__call__"),
+    "end of forward": (type(_executor), "end_graph"),
+    "cell bprop": (ms.nn.Cell, "_call_custom_bprop"),
+    "cell bprop result": (type(_executor), "call_custom_bprop"),
+    "recompute": (_recompute, "recompute_without_reentrant"),
 }
 
 
@@ -134,6 +165,39 @@ def around(seam: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
+def around_custom_functions(wrapper: Callable[..., Any]) -> None:
+    """Likewise for the `apply` of every custom autograd function but the library's own."""
+    original = _Function.apply.__func__
+    _Function.apply = classmethod(lambda cls, *args, **kwargs: wrapper(original, cls, *args, **kwargs))
+
+
 def run_legacy(primitive: Any, name: str, args: tuple[Any, ...]) -> Any:
     """Run a legacy primitive on arguments that already include its settings."""
     return _executor.run_op_async(primitive, name, args)
+
+
+def register_parameter_class(tensor_class: type, parameter_class: type) -> None:
+    """Have ``Parameter(x)`` be a `parameter_class` when `x` is a `tensor_class`."""
+    ms.Parameter._base_type[f"Parameter{tensor_class.__name__}"] = parameter_class
+
+
+def abandon_recording() -> None:
+    """Forget a forward pass that raised. MindSpore would go on recording, and add it to the next one."""
+    _executor.clear_res()
+    _executor.set_grad_flag(False)
+
+
+def abandon_trace() -> None:
+    """Likewise for a function under ``jit(capture_mode="trace")``."""
+    _jit_trace._using_trace = False
+    _jit_trace._trace_compile_cache.discard(_jit_trace._trace_jit_context.phase)
+    _jit_trace.set_jit_context(None)
+
+
+def recomputed_block(cell: Any) -> Any:
+    """What `cell` recomputes, if it is MindSpore's wrapper for that."""
+    return cell.net if isinstance(cell, _recompute._RecomputeCell) else None
+
+
+def recompute(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return _recompute.recompute(block, *args, use_reentrant=False, **kwargs)

@@ -2,20 +2,24 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
-from mindspore import Tensor
+from mindspore import Parameter, Tensor, mint
 
+from hyper_parallel.base import tree
 from hyper_parallel.base.cache import BoundedCache
-from hyper_parallel.base.framework import Array
+from hyper_parallel.base.errors import LayoutError
+from hyper_parallel.base.framework import Array, is_array
 from hyper_parallel.frameworks.mindspore import private
-from hyper_parallel.frameworks.mindspore.calls import function_for
+from hyper_parallel.frameworks.mindspore.calls import function_for, same_on_all_ranks
 from hyper_parallel.frameworks.mindspore.primitives import NATIVE_DTYPES, MindSporePrimitives
 from hyper_parallel.frameworks.routing import Router
-from hyper_parallel.tensor.dtensor import DTensor, whole
+from hyper_parallel.layout.layout import Layout
+from hyper_parallel.tensor.dtensor import DTensor, whole, wrap
 from hyper_parallel.tensor.spec import TensorSpec
+from hyper_parallel.tensor.storage import storage_of
 from hyper_parallel.tensor.strict import Why
+from hyper_parallel.tensor.write import assign
 
 
 def intercept(_: Any, native: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
@@ -25,13 +29,38 @@ def intercept(_: Any, native: Any, args: Any = (), kwargs: dict[str, Any] | None
 
 
 class MindSporeDTensor(DTensor, Tensor):
-    """A shell of the global shape with no storage. The router knows a call by the name of its primitive."""
+    """A shell of the global shape on the meta device, so that a kernel which slips past every hook raises.
+
+    The router knows a call by the name of its primitive.
+    """
 
     __fallback__ = intercept
+    is_meta = False
 
     @property
     def device(self) -> str:
         return str(self._shards[0].device)
+
+    @property
+    def data(self) -> "MindSporeDTensor":
+        """The same memory, unknown to autograd."""
+        return alias(self, [shard.data for shard in self._shards])
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self.assign_value(value)
+
+    def assign_value(self, value: Any) -> "MindSporeDTensor":
+        with private.no_grad():
+            assign(self, value, "assign_value")
+        return self
+
+    def is_contiguous(self) -> bool:
+        """Only a view can be strided. Asking the shards of any other tensor would let the ranks disagree."""
+        return self._storage is None or all(shard.is_contiguous() for shard in self._shards)
+
+    def contiguous(self) -> "MindSporeDTensor":
+        return self if self.is_contiguous() else copy_of(self)
 
     def __getitem__(self, index: Any) -> Any:
         return ROUTER.call("__getitem__", operator.getitem, (self, index), {})
@@ -42,41 +71,110 @@ class MindSporeDTensor(DTensor, Tensor):
     def __str__(self) -> str:
         return repr(self)
 
+    def __copy__(self) -> "MindSporeDTensor":
+        return copy_of(self.data)
+
+    def __deepcopy__(self, _: Any) -> "MindSporeDTensor":
+        return self.__copy__()
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        """Only the hosted shards are pickled, so nothing is communicated."""
+        return _rebuilt, ([FRAMEWORK.to_numpy(shard) for shard in self._shards], self._spec.dtype, self.layout)
+
+
+def _rebuilt(arrays: list[Any], dtype: Any, layout: Layout) -> DTensor:
+    return wrap(FRAMEWORK, [FRAMEWORK.from_numpy(array.copy(), dtype=dtype) for array in arrays], layout)
+
+
+def alias(tensor: DTensor, shards: list[Array]) -> MindSporeDTensor:
+    """Another tensor with the memory of `tensor`, which `shards` share."""
+    other = FRAMEWORK.wrap(shards, tensor._spec)
+    storage_of(tensor).add(other)
+    return other
+
+
+def copy_of(tensor: DTensor) -> MindSporeDTensor:
+    return FRAMEWORK.wrap([FRAMEWORK.clone(shard) for shard in tensor._shards], tensor._spec)
+
 
 def set_item(x: Array, index: Any, value: Any) -> None:
     x[index] = value
 
 
 def value_of(tensor: DTensor, name: str) -> Array:
-    return whole(tensor, Why(name, f"{name} reads the whole value of {tensor._spec!r}", asked=True))
+    """The whole value, for a reader that autograd does not follow."""
+    with private.no_grad():
+        return whole(tensor, Why(name, f"{name} reads the whole value of {tensor._spec!r}", asked=True))
 
 
 def _reader(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(value_of(self, name), name)(*args, **kwargs)
+    return lambda self, *args, **kwargs: getattr(value_of(self, name.strip("_")), name)(*args, **kwargs)
 
 
-for _each in ("asnumpy", "item", "tolist", "get_bytes", "__bool__", "__int__", "__float__", "__index__"):
+def _refusal(name: str, remedy: str) -> Callable[..., NoReturn]:
+    def refuse(self: DTensor, *_: Any, **__: Any) -> NoReturn:
+        raise LayoutError(f"{name} works on one block of memory, but {self._spec!r} is distributed. {remedy}")
+
+    return refuse
+
+
+_READERS = ("asnumpy", "item", "_item", "tolist", "get_bytes", "__bool__", "__int__", "__float__", "__index__")
+_REFUSED = {
+    "Call it on to_local() or full_tensor().": (
+        *("data_ptr", "storage", "untyped_storage", "storage_offset", "stride", "to_dlpack", "pin_memory"),
+        *("move_to", "to_", "set_", "delete_", "offload", "set_device_address"),
+    ),
+    "Use astype, which returns a new tensor.": ("set_dtype",),
+    "Ask hp.value_and_grad for the gradient, or use ops.InsertGradientOf.": ("register_hook", "requires_grad_"),
+}
+for _each in _READERS:
     setattr(MindSporeDTensor, _each, _reader(_each))
+for _remedy, _names in _REFUSED.items():
+    for _each in _names:
+        setattr(MindSporeDTensor, _each, _refusal(_each, _remedy))
 
 
 def new_shell(spec: TensorSpec) -> Array:
-    """One element, broadcast. An op that slipped past every hook would give NaN, or an index out of any range."""
-    dtype = spec.dtype
-    poison = np.nan if dtype.is_inexact else dtype.identity("min")
-    return Tensor(np.array(poison), NATIVE_DTYPES[dtype]).broadcast_to(spec.shape)
+    with private.no_grad():
+        return mint.empty(spec.shape, dtype=NATIVE_DTYPES[spec.dtype], device="meta")
 
 
 _shells: BoundedCache[Array] = BoundedCache(8192)
+_recent_shells, _make_subclass = _shells.recent, private.make_subclass
 
 
 class MindSporeFramework(MindSporePrimitives):
     def wrap(self, shards: list[Array], spec: TensorSpec) -> MindSporeDTensor:
-        shell = _shells.get(spec)
+        shell = _recent_shells.get(spec)
         if shell is None:
             shell = _shells.put(spec, new_shell(spec))
-        tensor: MindSporeDTensor = private.make_subclass(MindSporeDTensor, shell)
+        tensor: MindSporeDTensor = _make_subclass(MindSporeDTensor, shell)
         tensor._shards, tensor._spec = shards, spec
         return tensor
+
+    def distributed(self, x: Array, distribute: Callable[[Array], Any]) -> Any:
+        if not isinstance(x, Parameter):
+            return distribute(x)
+        with private.no_grad():
+            value = distribute(x.init_data().data)
+        return Parameter(value, x.name, x.requires_grad, x.layerwise_parallel, x.parallel_optimizer)
+
+    def call_whole(self, call: Callable[[], Any], agree: Callable[[int], int]) -> Any:
+        """A random kernel keeps a generator of its own, which cannot be seeded from here. So ranks compare draws."""
+
+        def check(name: str, result: Any) -> None:
+            ours = hash(tuple(map(self.checksum, tree.leaves(result, is_array))))
+            if agree(ours) != ours:
+                raise LayoutError(
+                    f"{name} has no distributed rule, and drew different random numbers on different ranks. Call "
+                    "hp.manual_seed with one number on all ranks before building the model."
+                )
+
+        token = same_on_all_ranks.set(check)
+        try:
+            return call()
+        finally:
+            same_on_all_ranks.reset(token)
 
 
 FRAMEWORK = MindSporeFramework()

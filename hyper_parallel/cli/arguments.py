@@ -1,0 +1,39 @@
+"""Parsers for the values that several commands take."""
+
+import re
+
+from hyper_parallel.layout.mesh import DeviceMesh
+
+_DEFAULT_NAMES = {1: ("tp",), 2: ("dp", "tp"), 3: ("dp", "sp", "tp")}
+_AXIS = re.compile(r"(?:([A-Za-z_]\w*)=)?([0-9]+)")
+# An x separates sizes when it follows one and does not begin the name of an axis such as x or xy.
+_SEPARATOR = re.compile(r"(?<=[0-9])\s*[xX*](?:\s+|(?=[0-9]))|\s*,\s*|\s+")
+_NAMED_PRODUCT = re.compile(r"(=[0-9]+)[xX*](?=[A-Za-z_])")
+
+
+def parse_mesh(text: str) -> DeviceMesh:
+    """The mesh that `text` describes, as in ``dp=2,tp=2``, ``dp=2 tp=2`` or ``2x2``.
+
+    One unnamed size is the axis tp, two are dp and tp, and three are dp, sp and tp.
+    """
+    tidy = _NAMED_PRODUCT.sub(r"\1,", re.sub(r"\s*=\s*", "=", text.strip()))
+    names, sizes = [], []
+    for part in _SEPARATOR.split(tidy):
+        match = _AXIS.fullmatch(part)
+        if match is None:
+            raise _error(text, f"{part!r} is neither a size nor NAME=SIZE")
+        if int(match[2]) == 0:
+            raise _error(text, f"{part!r} has no ranks")
+        if match[1] is not None and match[1] in names:
+            raise _error(text, f"it names {match[1]} twice")
+        names.append(match[1])
+        sizes.append(int(match[2]))
+    if any(names) and not all(names):
+        raise _error(text, "only some of its axes have names")
+    if not any(names) and len(sizes) not in _DEFAULT_NAMES:
+        raise _error(text, f"{len(sizes)} axes need names")
+    return DeviceMesh(sizes, names if all(names) else _DEFAULT_NAMES[len(sizes)])
+
+
+def _error(text: str, problem: str) -> ValueError:
+    return ValueError(f"Cannot read the mesh {text!r}: {problem}. Write it like dp=2,tp=2 or 2x2.")

@@ -1,0 +1,122 @@
+"""Keeps DTensors out of MindSpore's compilers, which never call the hook and would compute on the shell.
+
+A function under `ms.jit` that meets a DTensor runs uncompiled. The other ways of compiling raise.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from mindspore import nn
+
+from hyper_parallel.base.errors import LayoutError
+from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore.guards import Original, holds_dtensor
+from hyper_parallel.frameworks.mindspore.tensor import ROUTER, MindSporeDTensor
+
+
+class _MetDTensor(LayoutError):
+    def __init__(self, how: str) -> None:
+        super().__init__(
+            f"A DTensor cannot enter {how}, because compiled graphs bypass its layout. Use PyNative mode, where a "
+            "function under the default ms.jit runs uncompiled, or compile a function inside hp.custom_shard."
+        )
+
+
+class _Sightings:
+    """Tells whether a compiler came across a DTensor, be it in a closure, a global or an attribute."""
+
+    def __init__(self) -> None:
+        self.seen = False
+        self.owners: weakref.WeakSet[Any] = weakref.WeakSet()  # a second call skips the compiler, and sees nothing
+
+    def note(self, _: Any) -> NoReturn:
+        """Stands for `_fields`, which the compilers ask of every value to find named tuples."""
+        self.seen = True
+        raise AttributeError("_fields")
+
+    def refuse_if_seen(self, owner: Any, how: str) -> None:
+        if self.seen or owner in self.owners:
+            self.owners.add(owner)
+            raise _MetDTensor(how)
+
+    def watch(self, compile: Callable[[], Any], owner: Any, how: str) -> Any:
+        self.seen = False
+        try:
+            return compile()
+        finally:
+            self.refuse_if_seen(owner, how)
+
+
+_sightings = _Sightings()
+
+
+def is_sharded(block: Any) -> bool:
+    """Whether `block` is a Cell with distributed parameters."""
+    return isinstance(block, nn.Cell) and holds_dtensor(block.get_parameters())
+
+
+def _jit_call(original: Original, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (
+        holds_dtensor((args, *kwargs.values())) or is_sharded(executor.obj) or _owner(executor) in _sightings.owners
+    ):
+        try:
+            return original(executor, *args, **kwargs)
+        except _MetDTensor:
+            pass
+    return executor.fn(*args, **kwargs)
+
+
+def _owner(executor: Any) -> Any:
+    return executor.obj if isinstance(executor.obj, nn.Cell) else executor.fn
+
+
+def _jit_compile(original: Original, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    return _sightings.watch(lambda: original(executor, *args, **kwargs), _owner(executor), "ms.jit")
+
+
+def _cell_compile(original: Original, executor: Any, cell: Any, *args: Any, **kwargs: Any) -> Any:
+    if holds_dtensor((args, *kwargs.values())) or is_sharded(cell):
+        raise _MetDTensor("graph mode")
+    return _sightings.watch(lambda: original(executor, cell, *args, **kwargs), cell, "graph mode")
+
+
+def _bytecode_begin(original: Original, context: Any) -> None:
+    _sightings.seen = False
+    original(context)
+
+
+def _bytecode_end(original: Original, context: Any, *error: Any) -> None:
+    original(context, *error)
+    _sightings.refuse_if_seen(context, 'ms.jit(capture_mode="bytecode")')
+
+
+def _refuse_in_trace(*_: Any) -> NoReturn:
+    vars(ROUTER).pop("call", None)
+    private.abandon_trace()
+    raise _MetDTensor('ms.jit(capture_mode="trace")')
+
+
+def _trace_begin(original: Original, name: str, *args: Any, **kwargs: Any) -> Any:
+    """A trace would record the local ops, and bake in whatever the collectives gave the first time."""
+    if holds_dtensor(args):
+        _refuse_in_trace()
+    started = original(name, *args, **kwargs)
+    vars(ROUTER)["call"] = _refuse_in_trace
+    return started
+
+
+def _trace_end(original: Original, *args: Any, **kwargs: Any) -> Any:
+    vars(ROUTER).pop("call", None)
+    return original(*args, **kwargs)
+
+
+def install() -> None:
+    MindSporeDTensor._fields = property(_sightings.note)
+    private.around("jit call", _jit_call)
+    private.around("jit compile", _jit_compile)
+    private.around("cell compile", _cell_compile)
+    private.around("bytecode begin", _bytecode_begin)
+    private.around("bytecode end", _bytecode_end)
+    private.around("trace begin", _trace_begin)
+    private.around("trace end", _trace_end)

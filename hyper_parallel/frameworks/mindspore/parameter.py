@@ -1,0 +1,82 @@
+"""The distributed Parameter: a DTensor that a Cell accepts, whose shards are Parameters for autograd to see."""
+
+from typing import Any
+
+from mindspore import Parameter, Tensor
+from mindspore.common.initializer import initializer
+
+from hyper_parallel.base.framework import Array
+from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, MindSporeDTensor, new_shell
+from hyper_parallel.tensor.distribute import distribute_tensor
+from hyper_parallel.tensor.dtensor import DTensor
+
+
+class DistributedParameter(MindSporeDTensor, Parameter):
+    """What ``Parameter(x)`` makes of a DTensor. As on one device, it copies `x`."""
+
+    def __new__(cls, default_input: DTensor, *_: Any, **__: Any) -> "DistributedParameter":
+        parameter: DistributedParameter = private.make_subclass(cls, new_shell(default_input._spec))
+        parameter._shards, parameter._spec = list(map(_local_parameter, default_input._shards)), default_input._spec
+        parameter.init_mode, parameter.is_default_input_init = None, False
+        return parameter
+
+    def __init__(self, default_input: DTensor, *args: Any, **kwargs: Any) -> None:
+        Parameter.__init__(self, default_input, *args, **kwargs)
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(self.param_info.requires_grad)
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        for parameter in (self, *self._shards):
+            Parameter.requires_grad.fset(parameter, value)
+
+    def value(self) -> "DistributedParameter":
+        return self
+
+    def copy(self) -> "DistributedParameter":
+        return self.clone()
+
+    def clone(self, init: Any = "same") -> "DistributedParameter":
+        """A new parameter in the same layout. Optimizers make their state this way."""
+        if isinstance(init, str) and init in ("same", "zeros"):
+            shards = self._shards if init == "same" else [FRAMEWORK.full(s.shape, 0, s) for s in self._shards]
+            value: DTensor = FRAMEWORK.wrap(shards, self._spec)
+        else:
+            value = distribute_tensor(initializer(init, self.shape, self.dtype), self.layout)
+        return DistributedParameter(value, self.name, self.requires_grad)
+
+    def set_data(self, data: Any, slice_shape: bool = False) -> "DistributedParameter":
+        if isinstance(data, (int, float)):
+            data = Tensor(data, self.dtype)
+        if not isinstance(data, Tensor):
+            raise TypeError(f"set_data needs a tensor or a number, but got {type(data).__name__}. Convert it first.")
+        self.assign_value(data)
+        return self
+
+    def __copy__(self) -> "DistributedParameter":
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return Parameter, (self.data, self.name, self.requires_grad)
+
+    def __repr__(self) -> str:
+        return f"Parameter (name={self.name}, {self._spec!r} on {self.device_mesh}, requires_grad={self.requires_grad})"
+
+
+def _local_parameter(shard: Array) -> Parameter:
+    """A Parameter with a copy of `shard`, on its device. The constructor alone would bring it to the host."""
+    with private.no_grad():
+        return Parameter(FRAMEWORK.blank((1,), shard)).assign_value(FRAMEWORK.clone(shard))
+
+
+def _new(cls: type, source: DTensor) -> DistributedParameter:
+    return DistributedParameter.__new__(cls, source)
+
+
+def install() -> None:
+    # Parameter.__new__ asks the class of its argument to make an instance of the class registered for it.
+    MindSporeDTensor.__new__ = staticmethod(_new)  # type: ignore[assignment, method-assign]
+    private.register_parameter_class(MindSporeDTensor, DistributedParameter)
