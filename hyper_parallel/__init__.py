@@ -12,12 +12,14 @@ from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.layout.placements import Partial, Placement, Replicate, Shard
 from hyper_parallel.ops.factor import FactorOp
+from hyper_parallel.ops.factories import arange, empty, full, ones, rand, randn, zeros
 from hyper_parallel.ops.gather import (
     GatherDDistributedOp,
     GatherDistributedOp,
     GatherNdDistributedOp,
     IndexSelectDistributedOp,
 )
+from hyper_parallel.ops.random import get_rng_state, manual_seed, set_rng_state
 from hyper_parallel.plan.planner import plan_redistribution
 from hyper_parallel.tensor import collectives
 from hyper_parallel.tensor.custom_shard import custom_shard
@@ -28,8 +30,10 @@ from hyper_parallel.tensor.strict import strict
 from hyper_parallel.tensor.trace import trace
 from hyper_parallel.tools.show import show
 from hyper_parallel.tools.verify import VerificationError, verify
+from hyper_parallel.training.checkpoint import CheckpointError, load, save
 from hyper_parallel.training.shard_module import shard_module
 from hyper_parallel.training.styles import ColumnParallel, RowParallel, VocabParallel
+from hyper_parallel.training.value_and_grad import value_and_grad
 from hyper_parallel.transport.errors import CollectiveError, LaunchError
 
 __version__ = "0.1.0"
@@ -37,6 +41,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "Blocked",
+    "CheckpointError",
     "CollectiveError",
     "ColumnParallel",
     "DTensor",
@@ -58,16 +63,29 @@ __all__ = [
     "Shard",
     "VerificationError",
     "VocabParallel",
+    "arange",
     "collectives",
     "custom_shard",
     "distribute_tensor",
+    "empty",
+    "full",
+    "get_rng_state",
     "init_device_mesh",
+    "load",
+    "manual_seed",
+    "ones",
     "plan_redistribution",
+    "rand",
+    "randn",
+    "save",
+    "set_rng_state",
     "shard_module",
     "show",
     "strict",
     "trace",
+    "value_and_grad",
     "verify",
+    "zeros",
 ]
 
 
