@@ -116,4 +116,3 @@ class Convolution(FactorOp):
 
 
 convolution = Convolution("convolution", linear_in=(0, 1), addends=(2,))
-bias_add = FactorOp("bias_add", "batch channel ..., channel -> batch channel ...", addends=(0, 1))

@@ -214,7 +214,7 @@ def _with_ndim(value: Any, ndim: int) -> Any:
 
 
 def _put_by_mask(x: Any, mask: Any, dim: int, value: Any) -> bool:
-    """Write with no need for the mask's indices, if the layouts allow it. `value` has the selected elements in `dim`."""
+    """Write without listing the indices of `mask`, if the layouts allow. `value` has the selection in `dim`."""
     shape, stop = tuple(x.shape), dim + mask.ndim
     given = tuple(value.shape)
     if any(size not in (1, own) for size, own in zip(given[:dim] + given[dim + 1 :], shape[:dim] + shape[stop:])):

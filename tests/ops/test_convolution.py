@@ -24,7 +24,6 @@ SAMPLES = [
     primitive("Conv2D", (2, 6, 4, 4), (9, 2, 2, 2), pad_mode="pad", pad=(0, 1, 2, 1), group=3),
     primitive("Conv3D", (2, 3, 3, 2, 3), (2, 3, 2, 1, 2)),
     primitive("Conv2DTranspose", (2, 3, 2, 3), (3, 5, 2, 2), (2, 5, 4, 6), pad_mode="same", stride=2),
-    Sample("bias_add", floats(3, 5, 2), floats(5), mindspore=lambda x, bias: ops.bias_add(x, bias)),
     convolution("conv1d", (3, 7), (5, 3, 3), padding="same", dilation=2),
     convolution("conv2d", (2, 3, 5, 4), (5, 3, 2, 3), (5,), stride=(2, 1), padding=1),
     convolution("conv2d", (2, 6, 4, 4), (9, 2, 2, 2), (9,), note="groups", groups=3, padding="valid"),

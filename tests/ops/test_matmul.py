@@ -15,9 +15,25 @@ def product(op, *shapes, note="", limit=10, **calls):
 
 SAMPLES = [
     product("matmul", (5, 3), (3, 4), every=operator.matmul, limit=20),
-    product("matmul", (2, 1, 3, 4), (3, 4, 2), note="batches", every=operator.matmul),
-    product("matmul", (3,), (2, 3, 4), note="row", numpy=np.matmul, torch=lambda a, b: b.__rmatmul__(a)),
-    product("matmul", (2, 4, 3), (3,), note="column", numpy=np.matmul, torch=lambda a, b: a.matmul(other=b)),
+    product("matmul", (2, 1, 3, 3), (3, 3, 2), note="batches", every=operator.matmul),
+    product(
+        "matmul",
+        (3,),
+        (2, 3, 4),
+        note="row",
+        numpy=np.matmul,
+        torch=lambda a, b: b.__rmatmul__(a),
+        every=operator.matmul,
+    ),
+    product(
+        "matmul",
+        (2, 4, 3),
+        (3,),
+        note="column",
+        numpy=np.matmul,
+        torch=lambda a, b: a.matmul(other=b),
+        every=operator.matmul,
+    ),
     Sample("matmul", integers(3, 5) > 2, integers(5, 2) > 2, note="bool", limit=8, numpy=np.matmul),
     product("matmul", (3, 5), (4, 3), note="transposed", mindspore=lambda a, b: ops.MatMul(True, True)(a, b)),
     product("matmul", (2, 5, 3), (2, 4, 3), note="batched", mindspore=lambda *x: ops.BatchMatMul(False, True)(*x)),

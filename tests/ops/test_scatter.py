@@ -62,8 +62,8 @@ SAMPLES = [
     update(
         "index_update",
         "fill",
-        np.array([-1, 1], np.int32),
-        torch=lambda x, at: x.index_fill(0, at.long(), 3),
+        np.array([4, 1], np.int32),
+        torch=lambda x, at: x.index_fill(0, at.long() - 5, 3),
         mindspore=lambda x, at: ops.index_fill(x, 0, at, 3.0),
     ),
     update(

@@ -11,10 +11,22 @@ from hyper_parallel.ops import contractions
 from hyper_parallel.ops.convolution import Window, convolution
 from hyper_parallel.tensor.dispatch import dispatch
 
-_CHANNELS_LAST = 1  # the number of the format NHWC
-
-ROUTER.local(contractions.matmul)(ops.matmul)
 ROUTER.local(contractions.linear)(ops.dense)
+
+
+@ROUTER.local(contractions.matmul)
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """MindSpore's gradients go wrong for a batch beside a vector or a contracted size of 1, which shards can have."""
+    if a.ndim == 1 and b.ndim > 2:
+        return _matmul(a.reshape(1, a.shape[0]), b).reshape((*b.shape[:-2], b.shape[-1]))
+    if b.ndim == 1 and a.ndim > 2:
+        return _matmul(a, b.reshape(b.shape[0], 1)).reshape(a.shape[:-1])
+    return a * b if b.ndim > 2 and b.shape[-2] == 1 and a.dtype == b.dtype else ops.matmul(a, b)
+
+
+@ROUTER.route("MatMulExt")
+def _route_matmul(_: Any, input: Tensor, other: Tensor) -> Any:
+    return dispatch(contractions.matmul, _matmul, (input, other), {})
 
 
 def _product(op: Any, count: int) -> Adapter:
@@ -29,7 +41,7 @@ def _product(op: Any, count: int) -> Adapter:
     return adapter
 
 
-ROUTER.route("MatMulExt", "MatMul", "BatchMatMul")(_product(contractions.matmul, 2))
+ROUTER.route("MatMul", "BatchMatMul")(_product(contractions.matmul, 2))
 ROUTER.route("BatchMatMulExt")(_product(contractions.bmm, 2))
 for _op in (contractions.mm, contractions.mv, contractions.dot, contractions.outer):
     ROUTER.route(_op.op_name.title())(_product(_op, 2))
@@ -68,7 +80,8 @@ def _route_convolution(func: Any, x: Tensor, weight: Tensor, shape: tuple[int, .
     if (attrs["out_channel"], *attrs["kernel_size"]) != (weight.shape[0], *weight.shape[2:]):
         return NotImplemented
     mode = attrs["pad_mode"].lower()
-    window = Window(attrs["stride"][-ndim:], attrs["pad"] if mode == "pad" else mode, attrs["dilation"][-ndim:])
+    stride, dilation = (attrs.get(f"{name}s", attrs[name])[-ndim:] for name in ("stride", "dilation"))
+    window = Window(stride, attrs["pad"] if mode == "pad" else mode, dilation)
     if shape is not None:
         if tuple(shape[:2]) != (x.shape[0], weight.shape[1] * attrs["group"]):
             return NotImplemented

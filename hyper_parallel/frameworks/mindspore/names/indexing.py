@@ -7,6 +7,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, mint, ops
 
+from hyper_parallel.frameworks.mindspore import host
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.ops import gather, indexing, masks, scatter, subscripts
@@ -27,24 +28,66 @@ def _like(value: Any, x: Tensor) -> Tensor:
     return ops.cast(FRAMEWORK.from_numpy(np.array(value), shard), x.dtype)
 
 
+# MindSpore's own subscripts by tensors are unsound on CPU for some shapes that shards have. These two fold the indexed
+# dims into one and use its gather and scatter kernels.
+
+
+def _positions(x: Tensor, indices: tuple[Any, ...]) -> tuple[list[int], Tensor]:
+    """The dims that `indices` address, and the indices as positions in those dims flattened."""
+    dims: list[int] = []
+    positions = None
+    for dim, index in enumerate(indices):
+        if index is None:
+            continue
+        if index.dtype == ms.bool:  # a mask is the only index
+            return list(range(dim, dim + index.ndim)), _flat_nonzero(index)
+        size, index = x.shape[dim], ops.cast(index, ms.int64)
+        if host.on_host(index) and index.size:
+            values = FRAMEWORK.to_numpy(index)
+            if values.min() < -size or values.max() >= size:
+                raise RuntimeError(f"Indices from {values.min()} to {values.max()} do not fit a dim of size {size}.")
+        index = mint.where(index < 0, index + size, index) if index.size else index
+        positions = index if positions is None else positions * size + index
+        dims.append(dim)
+    return dims, positions
+
+
+def _folded(x: Tensor, dims: list[int], first: int) -> tuple[Tensor, list[int]]:
+    """`x` with `dims` flattened into dim `first`, and the order that its dims were put in."""
+    kept = [dim for dim in range(x.ndim) if dim not in dims]
+    order = [*kept[:first], *dims, *kept[first:]]
+    shape = [x.shape[dim] for dim in kept]
+    shape.insert(first, math.prod(x.shape[dim] for dim in dims))
+    return FRAMEWORK.reshape(_permuted(x, order), shape), order
+
+
+def _permuted(x: Tensor, order: list[int]) -> Tensor:
+    return x if order == sorted(order) or not x.size else ops.transpose(x, tuple(order))
+
+
 @ROUTER.local(indexing.index)
 def _index(x: Tensor, indices: tuple[Any, ...]) -> Tensor:
-    return x[subscripts.native_key(indices)]
+    dims, positions = _positions(x, indices)
+    first = indexing.first_picked(dims)
+    return FRAMEWORK.local.take(_folded(x, dims, first)[0], positions, first)
+
+
+def _index_put_copy(x: Tensor, indices: tuple[Any, ...], values: Tensor, accumulate: bool) -> Tensor:
+    dims, positions = _positions(x, indices)
+    (rows, order), first = _folded(x, dims, 0), indexing.first_picked(dims)
+    if not positions.size or not x.size:  # a write that hits nothing still ties `values` to the result
+        return FRAMEWORK.concat([x, FRAMEWORK.hollow((0, *x.shape[1:]), values)], 0)
+    values = ops.broadcast_to(values, (*rows.shape[1 : first + 1], *positions.shape, *rows.shape[first + 1 :]))
+    values, _ = _folded(values, list(range(first, first + positions.ndim)), 0)
+    update = FRAMEWORK.local.scatter_nd_add if accumulate else FRAMEWORK.local.scatter_nd
+    rows = update(rows, positions.reshape(-1, 1), values)
+    return _permuted(rows.reshape([x.shape[dim] for dim in order]), np.argsort(order).tolist())
 
 
 @ROUTER.local(scatter.index_put)
-def _index_put(x: Tensor, indices: tuple[Any, ...], values: Tensor, accumulate: bool) -> Tensor:
-    if accumulate:
-        return x.index_put(list(indices), values, True)
-    result = FRAMEWORK.clone(x)  # on CPU, the assignment would leave the views of `x` behind
-    if values.size:
-        result[subscripts.native_key(indices)] = values
-    FRAMEWORK.assign(x, result)
+def _index_put(x: Tensor, *arguments: Any) -> Tensor:
+    FRAMEWORK.assign(x, _index_put_copy(x, *arguments))
     return x
-
-
-def _index_put_copy(x: Tensor, *arguments: Any) -> Tensor:
-    return _index_put(FRAMEWORK.clone(x), *arguments)
 
 
 @ROUTER.route("__getitem__")
@@ -71,11 +114,14 @@ def _nonzero(x: Tensor) -> Tensor:
     return ops.nonzero(x) if x.size else FRAMEWORK.from_numpy(np.zeros((0, x.ndim), np.int64), x)
 
 
+def _flat_nonzero(mask: Tensor) -> Tensor:
+    found = _nonzero(FRAMEWORK.reshape(mask, (mask.size,)))
+    return FRAMEWORK.reshape(found, found.shape[:1])
+
+
 @ROUTER.local(masks.masked_select)
 def _masked_select(x: Tensor, mask: Tensor, dim: int) -> Tensor:
-    found = _nonzero(FRAMEWORK.reshape(mask, (mask.size,)))
-    rows = FRAMEWORK.reshape(x, (*x.shape[:dim], mask.size, *x.shape[dim + mask.ndim :]))
-    return FRAMEWORK.local.take(rows, FRAMEWORK.reshape(found, found.shape[:1]), dim)
+    return _index(x, (*[None] * dim, mask))
 
 
 @ROUTER.route("MaskedSelect")
