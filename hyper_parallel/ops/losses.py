@@ -148,9 +148,10 @@ def _check_arguments(name: str, call: Call, more: tuple[str, ...] = ()) -> None:
 
 def _local_targets(xp: Framework, span: Span, target: Array, ignore_index: int) -> Array:
     """Class numbers within the running rank's shard. One that is out of range stays, for the framework to reject."""
-    target = xp.cast(target, INT64)
-    local, owned = localise(xp, target, span.layout, span.dims[0], wraps=False)
-    return xp.keep((target != ignore_index) & (owned | (target < 0) | (target >= span.size)), local, _SKIPPED)
+    target, wraps = xp.cast(target, INT64), "gather" in xp.wrapping_lookups
+    local, owned = localise(xp, target, span.layout, span.dims[0], wraps)
+    invalid = (target < (-span.size if wraps else 0)) | (target >= span.size)
+    return xp.keep((target != ignore_index) & (owned | invalid), local, _SKIPPED)
 
 
 def _weights(xp: Framework, local: Array, weight: Array | None, like: Array) -> Array:

@@ -1,0 +1,189 @@
+"""Reductions and statistics in MindSpore."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mindspore import Tensor, mint, ops
+
+from hyper_parallel.base.cache import BoundedCache
+from hyper_parallel.base.dtypes import DType, dtype_named
+from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore.primitives import DTYPES
+from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
+from hyper_parallel.ops import order, pointwise, reductions, statistics
+
+_result_types: BoundedCache[list[DType]] = BoundedCache(1024)
+
+
+def result_types(func: Any, x: Any, *args: Any, **kwargs: Any) -> list[DType]:
+    """The types that this call returns, which depend on its spelling and on the device. One element is tried, once."""
+    key = func, x._spec.dtype, x._spec.ndim, x.device, repr((args, kwargs))
+    types = _result_types.get(key)
+    if types is None:
+        with private.no_grad():
+            results = func(FRAMEWORK.full([1] * x._spec.ndim, 1, x._shards[0]), *args, **kwargs)
+        types = _result_types.put(
+            key, [DTYPES[y.dtype] for y in (results if isinstance(results, tuple) else [results])]
+        )
+    return types
+
+
+def route_typed(*keys: str) -> Callable[[Callable[..., Any]], Any]:
+    """Decorator for an adapter that gets the `result_types` in place of the function, and is held to them."""
+
+    def register(adapter: Callable[..., Any]) -> Any:
+        @ROUTER.route(*keys)
+        def typed(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
+                return NotImplemented
+            types = result_types(func, x, *args, **kwargs)
+            results = adapter(types, x, *args, **kwargs)
+            if isinstance(results, tuple):
+                return tuple(map(pointwise.cast, results, types))
+            return results if results is NotImplemented else pointwise.cast(results, types[0])
+
+        return adapter
+
+    return register
+
+
+def dims_of(axis: Any) -> Any:
+    """To MindSpore, an empty tuple of axes means all of them."""
+    return (tuple(axis) or None) if isinstance(axis, (tuple, list)) else axis
+
+
+def _local(op: Any, function: Callable[[Tensor, Any, bool], Tensor]) -> None:
+    @ROUTER.local(op)
+    def local(x: Tensor, dims: Any, keepdim: bool = False, dtype: str | None = None) -> Tensor:
+        x = x if dtype is None else FRAMEWORK.cast(x, dtype_named(dtype))
+        if dims == ():
+            x, dims, keepdim = x.expand_dims(0), 0, False
+        result = function(x, dims, keepdim)
+        return result if dtype is None else FRAMEWORK.cast(result, dtype_named(dtype))
+
+
+_local(reductions.sum, mint.sum)
+_local(reductions.nansum, mint.nansum)
+_local(reductions.mean, ops.mean)
+_local(reductions.prod, ops.prod)
+_local(reductions.amax, ops.amax)
+_local(reductions.amin, ops.amin)
+_local(reductions.any, ops.any)
+_local(reductions.all, ops.all)
+
+
+def _serve(op: Any, *keys: str) -> None:
+    """For the spellings whose arguments come in the order (dims, keepdim), under any of their names."""
+    accumulates = isinstance(op, reductions.Accumulation)
+
+    @route_typed(*keys)
+    def adapter(types: list[DType], x: Any, dim: Any = None, keepdim: bool = False, *_: Any, **named: Any) -> Any:
+        dims = dims_of(named.get("axis", dim))
+        keepdim = named.get("keep_dims", named.get("keepdims", keepdim))
+        return op(x, dims, keepdim, types[0].name) if accumulates else op(x, dims, keepdim)
+
+
+_serve(reductions.sum, "SumExt")
+_serve(reductions.nansum, "Nansum", "DeprecatedNansum")
+_serve(reductions.mean, "MeanExt", "ReduceMean", "DeprecatedMean")
+_serve(reductions.prod, "ProdExt", "ReduceProd", "DeprecatedProd")
+_serve(reductions.amax, "ReduceMax", "Max")
+_serve(reductions.amin, "ReduceMin", "Min")
+_serve(reductions.any, "ReduceAny", "AnyExt", "Any", "DeprecatedAny")
+_serve(reductions.all, "ReduceAll", "DeprecatedAll")
+
+
+@route_typed("ReduceSum")
+def _route_reduce_sum(types: list[DType], x: Any, axis: Any = (), keep_dims: bool = False, skip: bool = False) -> Any:
+    return reductions.sum(x, () if skip and axis in ((), []) else dims_of(axis), keep_dims, types[0].name)
+
+
+@route_typed("DeprecatedSum")
+def _route_sum_by_axis(
+    types: list[DType], x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, initial: Any = None
+) -> Any:
+    total = reductions.sum(x, dims_of(axis), keepdims, types[0].name)
+    return total if initial is None else pointwise.add(total, initial)
+
+
+def _serve_extreme_by_axis(key: str, reduction: Any, with_index: Any) -> None:
+    @route_typed(key)
+    def adapter(types: list[DType], x: Any, axis: Any = None, keepdims: bool = False, **named: Any) -> Any:
+        if named.get("initial") is not None or named.get("where", True) is not True:
+            return NotImplemented
+        if not isinstance(axis, int):
+            return reduction(x, dims_of(axis), keepdims) if len(types) == 1 else NotImplemented
+        pair = with_index(x, axis, keepdims)
+        return pair if len(types) == 2 else pair[0]
+
+
+_serve_extreme_by_axis("DeprecatedMax", reductions.amax, order.max_with_index)
+_serve_extreme_by_axis("DeprecatedMin", reductions.amin, order.min_with_index)
+
+
+@ROUTER.local(reductions.count_nonzero)
+def _count_nonzero(x: Tensor, dims: Any, keepdim: bool = False) -> Tensor:
+    return mint.sum(x != 0, dims, keepdim)
+
+
+_serve(reductions.count_nonzero, "CountNonZero", "DeprecatedCountNonzero")
+
+
+@ROUTER.local(reductions.vector_norm)
+def _vector_norm(x: Tensor, dims: Any, keepdim: bool, p: str) -> Tensor:
+    return ops.vector_norm(x, float(p), dims, keepdim)
+
+
+@ROUTER.route("LpNorm")
+def _route_lp_norm(func: Any, x: Any) -> Any:
+    attrs = func.attrs
+    return reductions.norm(x, attrs["p"], dims_of(attrs["axis"]), attrs["keep_dims"])
+
+
+@ROUTER.route("LinalgVectorNorm")
+def _route_vector_norm(
+    _: Any, x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    return reductions.norm(x, ord, dims_of(dim), keepdim) if dtype is None else NotImplemented
+
+
+@ROUTER.route("L2Normalize")
+def _route_l2_normalize(func: Any, x: Any) -> Any:
+    squares = reductions.sum(pointwise.mul(x, x), dims_of(func.attrs["axis"]), True)
+    return pointwise.div(x, pointwise.sqrt(pointwise.clamp_min(squares, func.attrs["epsilon"])))
+
+
+@ROUTER.local(statistics.var)
+def _var(x: Tensor, dims: Any, keepdim: bool, correction: int) -> Tensor:
+    return x.var(axis=dims, ddof=correction, keepdims=keepdim)
+
+
+@ROUTER.local(statistics.std)
+def _std(x: Tensor, dims: Any, keepdim: bool, correction: int) -> Tensor:
+    return x.std(axis=dims, ddof=correction, keepdims=keepdim)
+
+
+@ROUTER.local(statistics.std_mean)
+def _std_mean(x: Tensor, dims: Any, keepdim: bool, correction: int) -> Any:
+    return ops.std_mean(x, dims, correction, keepdim)
+
+
+@route_typed("ReduceStd")
+def _route_reduce_std(_: Any, x: Any, axis: Any = (), unbiased: bool = True, keep_dims: bool = False) -> Any:
+    return statistics.std_mean(x, dims_of(axis), keep_dims, unbiased)
+
+
+def _serve_spread(op: Any, key: str) -> None:
+    @route_typed(f"Deprecated{key}")
+    def by_axis(_: Any, x: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
+        return op(x, dims_of(axis), keepdims, ddof)
+
+    @route_typed(key)
+    def by_dim(_: Any, x: Any, dim: Any = None, correction: int | None = None, keepdim: bool = False) -> Any:
+        if correction is None:  # the method's default depends on the device
+            correction = int(op is statistics.var or x.device == "Ascend")
+        return op(x, dims_of(dim), keepdim, correction)
+
+
+_serve_spread(statistics.var, "Var")
+_serve_spread(statistics.std, "Std")
