@@ -41,13 +41,13 @@ class ViewOp(DistributedOp):
         if self.returns_view and isinstance(x, DTensor):
             shape, strides = x._spec.shape, strides_of(x)
             for view in (result,) if isinstance(result, DTensor) else result:
-                view._strides = _view_strides(self, shape, strides, args, view._spec.shape)
+                view._whole_strides = _view_strides(self, shape, strides, args, view._spec.shape)
         return result
 
 
 def strides_of(x: DTensor) -> Shape | None:
     """The strides that `x` has on one device, or None if it is contiguous there."""
-    return getattr(x, "_strides", None)
+    return getattr(x, "_whole_strides", None)
 
 
 @functools.lru_cache(4096)

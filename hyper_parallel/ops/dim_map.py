@@ -1,5 +1,6 @@
 """The algebra behind every view: which input dims make which output dims, and what that does to their splits."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class Group(NamedTuple):
     def output_strides(self, shape: Shape, strides: Shape) -> Shape | None:
         """The strides of the output dims on one device, or None if it has to copy."""
         dims = [dim for dim in self.sources if shape[dim] != 1]
-        if any(strides[major] != strides[minor] * shape[minor] for major, minor in zip(dims, dims[1:])):
+        if any(strides[major] != strides[minor] * shape[minor] for major, minor in itertools.pairwise(dims)):
             return None
         return tuple(stride * (strides[dims[-1]] if dims else 0) for stride in dense_strides(self.sizes))
 

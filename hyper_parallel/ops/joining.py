@@ -12,8 +12,11 @@ from hyper_parallel.layout.reductions import norm_order
 from hyper_parallel.layout.split import Factor, Split
 from hyper_parallel.ops import views
 from hyper_parallel.ops.notation import checked_dim
+from hyper_parallel.tensor.custom_shard import on_shards
+from hyper_parallel.tensor.decision import NeedsPhases
 from hyper_parallel.tensor.describe import Call, is_spec
-from hyper_parallel.tensor.dtensor import DTensor, moved
+from hyper_parallel.tensor.dispatch import Kernel
+from hyper_parallel.tensor.dtensor import DTensor, moved, settled
 from hyper_parallel.tensor.op import DistributedOp, InferResult
 from hyper_parallel.tensor.spec import TensorSpec
 from hyper_parallel.tensor.strict import Why
@@ -46,7 +49,8 @@ class Stack(DistributedOp):
         pending = first.layout.pending
         for x in dict.fromkeys(cache_values[0]):
             if (x.layout.pending != pending and _elements(x)) or (pending and x.dtype != first.dtype):
-                raise LayoutError(
+                error = NeedsPhases if dim is None and _settles_in_bulk(tensors) else LayoutError
+                raise error(
                     f"{self.op_name} needs its inputs settled, or equally pending and of one type, but got "
                     f"{first!r} and {x!r}."
                 )
@@ -70,6 +74,17 @@ class Stack(DistributedOp):
             for changes in [[{}] * len(tensors)] if dim is None else _arrangements(tensors, dim, splits[dim]):
                 placed = {x: iter([c for y, c in zip(tensors, changes) if y is x]) for x in distinct}
                 yield [base.with_dims(next(placed[x])) if x in placed else x.layout for x in cache_values[0]]
+
+    def phases(self, func: Kernel, *args: Any, **kwargs: Any) -> Any:
+        """Operands that are pending alike, such as the norms of many gradients, share one collective."""
+        tensors, dim = args
+        why = Why(self.op_name, f"{self.op_name} needs its inputs settled, as they are not equally pending")
+        terms = {}
+        for spec in dict.fromkeys(x._spec for x in tensors if x.layout.pending):
+            together = settled(self([x for x in tensors if x._spec is spec], 0), why)
+            rows = [spec.layout.with_pending(())] * together._spec.shape[0]
+            terms[spec] = iter(on_shards(self.op_name, spec.xp.local.unbind, [together, 0], rows))
+        return self([next(terms[x._spec]) if x._spec in terms else x for x in tensors], dim)
 
 
 class Cat(Stack):
@@ -118,6 +133,11 @@ def _passing(tensors: Sequence[TensorSpec]) -> Pending:
     return ()
 
 
+def _settles_in_bulk(tensors: Sequence[TensorSpec]) -> bool:
+    waiting = [x for x in tensors if x.layout.pending]
+    return len(set(waiting)) < len(waiting) and not _passing(tensors)
+
+
 def _merged_splits(tensors: Sequence[TensorSpec], dim: int | None) -> list[Split]:
     """The first operand's splits, with its whole dims cut as the others' are. That costs it nothing."""
     splits = list(tensors[0].splits)
@@ -141,6 +161,11 @@ def _arrangements(tensors: Sequence[TensorSpec], dim: int, model: Split) -> Iter
         results.append(extended(model, sum(sizes[:anchor]), sum(sizes[anchor + 1 :])))
     for result in results:
         yield [{dim: piece} for piece in _pieces(result, sizes)]
+
+
+def consecutive(split: Split) -> Split:
+    """`split` if each rank holds one range, and otherwise the default split over its axes."""
+    return split if split.is_contiguous else Split.chunked(split.size, split.axes)
 
 
 def extended(split: Split, before: int, after: int) -> Split:

@@ -177,6 +177,10 @@ def sliced(x: Any, slices: Sequence[slice]) -> Any:
     return slice_(x, ranges)
 
 
+def sliced_dim(x: Any, dim: int, chosen: slice) -> Any:
+    return sliced(x, (*[slice(None)] * checked_dim("slice", dim, len(x.shape)), chosen))
+
+
 def narrow(x: Any, dim: int, start: int, length: int) -> Any:
     shape = x.shape
     dim = checked_dim("narrow", dim, len(shape))
@@ -208,7 +212,7 @@ def tensor_split(x: Any, sections: Any, dim: int, evenly: bool = False) -> Any:
     total = _size("tensor_split", x, dim)
     if isinstance(sections, (tuple, list, range)) or getattr(sections, "ndim", 0):
         cuts = itertools.pairwise([0, *whole_numbers("tensor_split", sections), total])
-        return tuple(sliced(x, (*[slice(None)] * (dim % len(x.shape)), slice(*cut))) for cut in cuts)
+        return tuple(sliced_dim(x, dim, slice(*cut)) for cut in cuts)
     sections = _sections("tensor_split", sections)
     size, longer = divmod(total, sections)
     if longer and evenly:

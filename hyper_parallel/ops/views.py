@@ -238,6 +238,16 @@ class ViewAsComplex(ViewAsReal):
         return tuple(stride // 2 for stride in strides[:-1])
 
 
+class ViewDtype(DimMapOp):
+    """Reads the bits of settled values as another type of the same size."""
+
+    def dim_map(self, shape: Shape, *args: Any) -> DimMap:
+        return kept(shape)
+
+    def passing(self, layout: Layout) -> Layout:
+        return layout.with_pending(())
+
+
 reshape = Reshape("reshape")
 view = View("view")
 reshape_copy = ReshapeCopy("reshape_copy")
@@ -246,6 +256,7 @@ permute = Permute("permute")
 unsqueeze = Unsqueeze("unsqueeze")
 squeeze = Squeeze("squeeze")
 broadcast_to = BroadcastTo("broadcast_to")
+view_dtype = ViewDtype("view_dtype")
 view_as_real = ViewAsReal("view_as_real")
 view_as_complex = ViewAsComplex("view_as_complex")
 

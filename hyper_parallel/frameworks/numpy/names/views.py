@@ -13,6 +13,7 @@ from hyper_parallel.tensor.dtensor import DTensor
 for _op in (views.reshape, views.view, views.reshape_copy):
     ROUTER.local(_op)(ROUTER.xp.reshape)
 ROUTER.local(views.permute)(np.transpose)
+ROUTER.local(views.view_dtype)(np.ndarray.view)
 ROUTER.local(views.unsqueeze)(np.expand_dims)
 
 
@@ -52,6 +53,12 @@ def _route_reshape(
 @ROUTER.route("reshape")
 def _route_reshape_method(_: Any, a: Any, first: Any, *rest: Any, order: str = "C", copy: bool | None = None) -> Any:
     return _reshaped(views.reshape_copy if copy else views.reshape, a, unpacked((first, *rest)), order)
+
+
+@ROUTER.route("view")
+def _route_view(_: Any, a: Any, dtype: Any = None) -> Any:
+    dtype = np.dtype(a.dtype if dtype is None else dtype)
+    return views.view_dtype(a, dtype) if dtype.kind in "biufc" and dtype.itemsize == a.itemsize else NotImplemented
 
 
 @ROUTER.route(np.ravel, "ravel")

@@ -15,6 +15,7 @@ ROUTER.local(views.permute)(torch.permute)
 ROUTER.local(views.unsqueeze)(torch.unsqueeze)
 ROUTER.local(views.squeeze)(torch.squeeze)
 ROUTER.local(views.broadcast_to)(torch.broadcast_to)
+ROUTER.local(views.view_dtype)(Tensor.view)
 ROUTER.local(views.view_as_real)(torch.view_as_real)
 ROUTER.local(views.view_as_complex)(torch.view_as_complex)
 
@@ -30,8 +31,11 @@ def _route_reshape(_: Any, input: Tensor, *sizes: Any, shape: Any = None) -> Any
 
 
 @ROUTER.route(Tensor.view)
-def _route_view(_: Any, input: Tensor, *sizes: Any, size: Any = None) -> Any:
-    return views.view(input, unpacked(sizes) if sizes else size)
+def _route_view(_: Any, input: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Any:
+    given = unpacked(sizes) if sizes else dtype or size
+    if isinstance(given, torch.dtype):
+        return views.view_dtype(input, given) if given.itemsize == input.dtype.itemsize else NotImplemented
+    return views.view(input, given)
 
 
 @ROUTER.route(Tensor.view_as)
@@ -137,7 +141,7 @@ def _route_broadcast_tensors(_: Any, *tensors: Tensor) -> Any:
     return tuple(x if x.shape == shape else views.broadcast_to(x, shape) for x in tensors)
 
 
-_LEAST_DIMS = {torch.atleast_1d: 1, torch.atleast_2d: 2, torch.atleast_3d: 3}
+_LEAST_DIMS = {getattr(home, f"atleast_{ndim}d"): ndim for home in (torch, torch._VF) for ndim in (1, 2, 3)}
 
 
 @ROUTER.route(*_LEAST_DIMS)
