@@ -4,10 +4,15 @@ Inside a mesh the gradient of a replica is one term of a sum. Outside, a gradien
 functions here convert between the two, so that users never see the convention.
 """
 
+from collections import Counter
+from typing import Any
+
+from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array, Framework
-from hyper_parallel.layout.axis import Axis, count
+from hyper_parallel.layout.axis import Axis, clash, count
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.plan.planner import on_common_root, plan_move
+from hyper_parallel.tensor.agreement import check_agreement
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.move import move
 from hyper_parallel.tensor.strict import Why
@@ -21,11 +26,9 @@ def enter(xp: Framework, values: list[Array], layout: Layout, outer: tuple[Axis,
     picks = _picks(layout, outer)
     if count(outer) == 1 or not any(map(xp.needs_grad, values)):
         return [values[pick] for pick in picks]
-    settled = layout.with_pending(())
-    plan = plan_move(settled.with_pending((axis, "sum") for axis in outer), settled)
 
     def backward(grads: list[Array]) -> list[Array]:
-        totals = move(xp, grads, plan, Why(why.op, "the gradient of a replicated input is summed", asked=True))
+        totals = _summed(xp, grads, layout, outer, why.op)
         return [totals[picks.index(pick)] for pick in range(len(values))]
 
     return xp.differentiable(lambda inputs: [xp.clone(inputs[pick]) for pick in picks], backward, values)
@@ -37,11 +40,24 @@ def leave(xp: Framework, shards: list[Array], layout: Layout, outer: tuple[Axis,
     firsts = [picks.index(pick) for pick in range(max(picks) + 1)]
     if count(outer) == 1 or not any(map(xp.needs_grad, shards)):
         return [shards[first] for first in firsts]
-    return xp.differentiable(
-        lambda inputs: [xp.clone(inputs[first]) for first in firsts],
-        lambda grads: [xp.divide(grads[pick], count(outer)) for pick in picks],
-        shards,
-    )
+
+    def backward(grads: list[Array]) -> list[Array]:
+        check_agreement(xp, grads[:1], layout.mesh, outer)
+        return [xp.divide(grads[pick], count(outer)) for pick in picks]
+
+    return xp.differentiable(lambda inputs: [xp.clone(inputs[first]) for first in firsts], backward, shards)
+
+
+def _summed(xp: Framework, grads: list[Array], layout: Layout, outer: tuple[Axis, ...], op: str) -> list[Array]:
+    settled = layout.with_pending(())
+    plan = plan_move(settled.with_pending((axis, "sum") for axis in outer), settled)
+    return move(xp, grads, plan, Why(op, "the gradient of a replicated input is summed", asked=True))
+
+
+def _groups(layout: Layout, outer: tuple[Axis, ...]) -> list[list[int]]:
+    """The hosted shards that are replicas of each other along `outer`."""
+    picks = _picks(layout, outer)
+    return [[member for member, pick in enumerate(picks) if pick == group] for group in range(max(picks) + 1)]
 
 
 def _picks(layout: Layout, outer: tuple[Axis, ...]) -> list[int]:
@@ -52,23 +68,74 @@ def _picks(layout: Layout, outer: tuple[Axis, ...]) -> list[int]:
 
 
 def shards_from_user(xp: Framework, values: list[Array], layout: Layout) -> list[Array]:
-    """Shards from a value for each hosted rank, each of which will get its whole gradient."""
+    """Shards from a value for each hosted rank. What lies behind them gets its whole gradient, and gets it once."""
     outer = layout.replicated_axes
-    if count(outer) == 1 or not any(map(xp.needs_grad, values)):
+    if not any(map(xp.needs_grad, values)):
         return values
-    settled = layout.with_pending(())
-    plan = plan_move(settled.with_pending((axis, "sum") for axis in outer), settled)
-    why = Why("from_local", "the gradient of a replicated input is summed", asked=True)
-    return xp.differentiable(
-        lambda inputs: [xp.clone(value) for value in inputs], lambda grads: move(xp, grads, plan, why), values
-    )
+    if count(outer) == 1:
+        return [xp.reshape(value, value.shape) for value in values]  # so that no shard is a leaf of the user's
+    shares = [1] * len(values)
+    for group in _groups(layout, outer):
+        if len(group) > 1 and _have_one_history(xp, [values[member] for member in group]):
+            shares = [len(group) if member in group else share for member, share in enumerate(shares)]
+
+    def backward(grads: list[Array]) -> list[Array]:
+        totals = _summed(xp, grads, layout, outer, "from_local")
+        return [total if share == 1 else xp.divide(total, share) for total, share in zip(totals, shares)]
+
+    return xp.differentiable(lambda inputs: [xp.clone(value) for value in inputs], backward, values)
 
 
-def shard_for_user(xp: Framework, shards: list[Array], layout: Layout, index: int) -> Array:
-    """One hosted shard, whose gradient will be taken as the whole gradient of that shard."""
-    if len(shards) > 1:
+def _have_one_history(xp: Framework, replicas: list[Array]) -> bool:
+    """Whether simulated replicas lead back to the same tensors, of which each real process would have its own."""
+    histories = [xp.gradient_sources([value]) or {(id(value), None)} for value in replicas]
+    reached = Counter(source for history in histories for source in history)
+    joint = set.intersection(*({node for node, _ in history} for history in histories))
+    are_own = {times == 1 and (output is None or node in joint) for (node, output), times in reached.items()}
+    if len(are_own) > 1:
+        raise LayoutError(
+            "The replicas given to from_local depend both on tensors of their own and on ones that the simulated "
+            "ranks share, so no one gradient suits both. Distribute the shared ones and take them with "
+            "to_local(rank), or use hp.custom_shard."
+        )
+    return not are_own.pop()
+
+
+def local_for_user(tensor: Any, index: int, sum_over: Any = ()) -> Array:
+    """One hosted shard. The gradient that it is fed counts as the whole, or as one term along the axes `sum_over`."""
+    spec, shards = tensor._spec, tensor._shards
+    xp, layout = spec.xp, spec.layout
+    summing = layout.mesh.axes_named(sum_over)
+    outer = tuple(axis for axis in layout.replicated_axes if not clash(axis, summing))
+    if count(outer) == 1 or not xp.needs_grad(shards[index]):
         return shards[index]
-    return leave(xp, shards, layout, layout.replicated_axes)[0]
+    groups = _groups(layout, outer)
+
+    def backward(grads: list[Array | None]) -> list[Array | None]:
+        shared: list[Array | None] = [None] * len(grads)
+        for group in groups:
+            fed = [member for member in group if grads[member] is not None]
+            check_agreement(xp, [grads[member] for member in fed], layout.mesh, outer)
+            for member in fed:
+                shared[member] = xp.divide(grads[member], len(fed) if len(grads) > 1 else count(outer))
+        return shared
+
+    if len(shards) == 1:
+        return xp.autograd_node(list, backward, shards)[0]
+    # Simulated ranks ask one by one, but must share a node, which alone can tell how many of them were fed.
+    state = spec, outer, [(id(shard), xp.version(shard)) for shard in shards]
+    if tensor._exit is None or tensor._exit[0] != state:
+        tensor._exit = state, xp.autograd_node(list, backward, shards)
+    return tensor._exit[1][index]
+
+
+def check_captured(xp: Framework, name: str, results: list[Array], inputs: list[Array]) -> None:
+    """Refuse results whose gradient would leave the mesh unsummed, through a tensor that is none of `inputs`."""
+    if xp.gradient_sources(results, inputs):
+        raise LayoutError(
+            f"{name} uses a tensor that requires a gradient but is none of its arguments, so each rank would get only "
+            "its own term of that gradient. Pass that tensor as an argument, or detach it."
+        )
 
 
 def move_anywhere(

@@ -1,16 +1,18 @@
 """Runs an op that has no rule: gather its inputs, run it whole, and carry its writes back."""
 
+import functools
 import warnings
+from collections.abc import Hashable
 from typing import Any
 
 from hyper_parallel.base import tree
 from hyper_parallel.base.callsite import user_frame
 from hyper_parallel.base.errors import FallbackWarning
-from hyper_parallel.base.framework import Array, is_array
+from hyper_parallel.base.framework import Array, Framework, is_array
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.plan.planner import on_common_root, plan_move
-from hyper_parallel.tensor.communicate import share_numbers
+from hyper_parallel.tensor.communicate import share_values
 from hyper_parallel.tensor.decision import common_mesh
 from hyper_parallel.tensor.dispatch import Kernel
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved, replicated, whole
@@ -37,32 +39,49 @@ def fall_back(name: str, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, 
     _announce(name, operands, mesh)
 
     wholes = {id(operand): whole(_on_mesh(operand, mesh, why), why) for operand in operands}
-    before = {key: xp.fingerprint(value) for key, value in wholes.items()}
+    before = {key: _state(xp, value) for key, value in wholes.items()}
     plain = [value for value in tree.leaves((args, kwargs), is_array) if not is_dtensor(value)]
     whole_args, whole_kwargs = tree.map_leaves(lambda tensor: wholes[id(tensor)], (args, kwargs), is_dtensor)
 
-    def agree(number: int) -> int:
-        rows = [[number]] * len(operands[0]._shards)
-        return int(share_numbers(mesh, rows, Why(name, f"ranks agree on a seed for {name}"))[0, 0])
+    def agree(value: Any) -> Any:
+        return share_values(mesh.rank_list, value, Why(name, f"ranks agree on the random numbers of {name}"))[0]
 
-    result = xp.call_whole(lambda: func(*whole_args, **whole_kwargs), agree)
+    result = xp.call_whole(functools.partial(func, *whole_args, **whole_kwargs), agree)
     for operand in operands:
-        if xp.fingerprint(wholes[id(operand)]) != before[id(operand)]:
-            assign(operand, wholes[id(operand)], name)
+        if _state(xp, wholes[id(operand)]) != before[id(operand)]:
+            _carry_write(operand, wholes[id(operand)], why)
 
     def distributed(value: Array) -> Any:
-        if any(value is given or xp.shares_memory(value, given) for given in plain):
+        if not xp.is_dense(value) or any(value is given or xp.shares_memory(value, given) for given in plain):
             return value
         for operand in operands:
             if value is wholes[id(operand)]:
                 return operand
-        output = moved(replicated(value, mesh, name), Layout.replicated(mesh, value.shape), why, own=True)
+        output = _replicas(value, mesh, why)
         for operand in operands:
             if xp.shares_memory(value, wholes[id(operand)]):
                 _mark_view(name, output, value, operand, wholes[id(operand)])
         return output
 
     return tree.map_leaves(distributed, result, is_array)
+
+
+def _state(xp: Framework, value: Array) -> Hashable:
+    """Changes with any write: some kernels leave the version alone, and some writes change only the history."""
+    return xp.version(value), tuple(value.shape), xp.checksum(value)
+
+
+def _replicas(value: Array, mesh: DeviceMesh, why: Why) -> DTensor:
+    return moved(replicated(value, mesh, why.op), Layout.replicated(mesh, value.shape), why, own=True)
+
+
+def _carry_write(tensor: DTensor, value: Array, why: Why) -> None:
+    if tuple(value.shape) == tensor._spec.shape:
+        assign(tensor, value, why.op)
+    else:
+        reshaped = _replicas(value, tensor.device_mesh, why)
+        mark_copy(reshaped, tensor, why.op)  # its old views, while there are any, can no longer follow its writes
+        rebind(tensor, reshaped)
 
 
 def rebind(tensor: DTensor, value: DTensor) -> DTensor:

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.frameworks.torch import leaves
+from hyper_parallel.frameworks.torch.functions import alias_of
 from hyper_parallel.frameworks.torch.hooks import hooks_of
 from hyper_parallel.layout.axis import count
 from hyper_parallel.layout.layout import Layout
@@ -105,9 +106,7 @@ class Differentiable(DTensor):
 
     @property
     def data(self) -> Any:
-        alias = self._spec.xp.wrap([shard.data for shard in self._shards], self._spec)
-        storage_of(self).add(alias)
-        return alias
+        return alias_of(self, [shard.data for shard in self._shards])
 
     @data.setter
     def data(self, value: Any) -> None:
@@ -123,7 +122,7 @@ class Differentiable(DTensor):
         else:
             for shard, new in zip(self._shards, value._shards):
                 shard.data = new
-        self._spec, self._memo = value._spec, None
+        self._spec, self._memo, self._exit = value._spec, None, None
         storage_of(value).add(self)
         if accumulator is not None:
             accumulator.spec = value._spec
@@ -206,7 +205,7 @@ def _seeds(output: Any, gradient: Any) -> list[Tensor]:
     if gradient is not None:
         if gradient.shape != output.shape:
             raise RuntimeError(
-                f"Mismatch in shape: a gradient has shape {tuple(gradient.shape)}, but its tensor {tuple(output.shape)}."
+                f"Mismatch in shape: a gradient is {tuple(gradient.shape)}, but its tensor {tuple(output.shape)}."
             )
         return local_gradients(gradient, output.layout)
     if output.requires_grad and (output.numel() != 1 or not output.is_floating_point()):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import FunctionType, GetSetDescriptorType
 from typing import Any
 
 import torch
@@ -31,8 +31,9 @@ def _own_members() -> Iterator[tuple[Any, Adapter]]:
         if callable(member):
             for key in filter(callable, (member, getattr(torch, name, None))):
                 yield key, functools.partial(_call_member, name)
-        elif hasattr(member, "__get__"):
+        elif isinstance(member, GetSetDescriptorType):
             yield member.__get__, lambda _, tensor, name=name: getattr(tensor, name)
+            yield member.__set__, lambda _, tensor, value, name=name: setattr(tensor, name, value)
 
 
 def _call_member(name: str, _: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,12 +49,19 @@ def _special_cases() -> Iterator[tuple[Any, Adapter]]:
     yield torch.result_type, _on_shells
     yield Tensor.__repr__, lambda _, tensor, **__: repr(tensor)
     yield Tensor.__dir__, lambda _, tensor: object.__dir__(tensor)
-    yield Tensor._base.__get__, lambda *_: None
+    for name, member in vars(torch._C.TensorBase).items():
+        if isinstance(member, GetSetDescriptorType) and name not in ("T", "H", "mT", "mH", "real", "imag"):
+            yield from ((member.__get__, _on_wrapper), (member.__set__, _on_wrapper))
     yield Tensor.record_stream, _on_each_shard
     yield torch._make_dual, _refuse_forward_mode
     yield torch._unpack_dual, lambda _, tensor, *__, **___: (tensor, None)
     for key in (torch.as_strided, Tensor.as_strided, torch.as_strided_, Tensor.as_strided_, Tensor.resize_):
         yield key, _refuse_strided_view
+
+
+def _on_wrapper(func: Callable[..., Any], *args: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args)
 
 
 def _on_shells(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

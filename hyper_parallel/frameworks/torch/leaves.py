@@ -28,7 +28,7 @@ Hooks = OrderedDict[int, Callable[[Any], Any]]
 
 
 class Accumulator:
-    """The gradient and hooks of a leaf, or of a tensor that retains its gradient. It lives on the first shard."""
+    """The gradient and hooks of a leaf, or of a tensor that retains its gradient. It lives on the shards."""
 
     _serials = itertools.count()
 
@@ -39,8 +39,8 @@ class Accumulator:
         self.after_hooks: Hooks = OrderedDict()  # called with the tensor, once its gradient is in
         self.owner = weakref.ref(tensor)
         self._shards = [weakref.ref(shard) for shard in tensor._shards]
-        tensor._shards[0]._accumulator = self
         for shard in tensor._shards:
+            shard._accumulator = self
             if shard.is_leaf:
                 shard.register_post_accumulate_grad_hook(self.note)
             else:

@@ -1,14 +1,18 @@
 """PyTorch's local primitives."""
 
+import base64
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
+from hyper_parallel.base import tree
 from hyper_parallel.base.dtypes import DType, dtype_named
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array, ArraysFunction, Framework, Index, outer_index
+from hyper_parallel.frameworks.torch.graph import edge_of, edges_behind
 from hyper_parallel.layout.reductions import norm_order
 
 _DTYPES = {
@@ -16,7 +20,13 @@ _DTYPES = {
     for native in vars(torch).values()
     if isinstance(native, torch.dtype)
 }
+_ENGINE_APPLY = vars(torch._C._FunctionBase)["apply"]
 NATIVE_DTYPES = {dtype.name: native for native, dtype in _DTYPES.items()}
+
+
+def native_apply(function: type) -> Callable[..., Any]:
+    """``function.apply`` as the engine defines it, without the Python layers around it."""
+    return _ENGINE_APPLY.__get__(None, function)  # type: ignore[no-any-return]
 
 
 class _Node(torch.autograd.Function):
@@ -25,11 +35,28 @@ class _Node(torch.autograd.Function):
         ctx.run_backward = backward
         ctx.set_materialize_grads(False)
         # Autograd forbids writing to a view that a custom function made, and a reshaped buffer is one.
-        return tuple(output.detach() if output._is_view() else output for output in forward(list(inputs)))
+        return tuple(
+            output.detach() if output._is_view() and not any(output is x for x in inputs) else output
+            for output in forward(list(inputs))
+        )
 
     @staticmethod
     def backward(ctx: Any, *grads: Array) -> tuple[Array, ...]:
         return None, None, *ctx.run_backward(list(grads))
+
+
+def _is_ours(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is _Node
+
+
+def _generators(call: Any) -> list[torch.Generator]:
+    """The generators that a `functools.partial` might draw from."""
+    arguments = call.args, call.keywords
+    devices = dict.fromkeys(x.device for x in tree.leaves(arguments, torch.is_tensor))
+    return tree.leaves(arguments, lambda value: isinstance(value, torch.Generator)) or [
+        torch.default_generator,
+        *(getattr(torch, each.type).default_generators[each.index] for each in devices if each.type in ("cuda", "npu")),
+    ]
 
 
 class TorchPrimitives(Framework):
@@ -43,6 +70,9 @@ class TorchPrimitives(Framework):
 
     def dtype(self, x: Array) -> DType:
         return _DTYPES[x.dtype]
+
+    def is_dense(self, x: Array) -> bool:
+        return x.layout == torch.strided and not x.is_quantized and not x.is_nested
 
     def empty(self, shape: Sequence[int], like: Array) -> Array:
         return like.new_empty(shape)
@@ -111,23 +141,47 @@ class TorchPrimitives(Framework):
             return x.amax(0) if reduction == "max" else x.amin(0)
         if reduction == "prod":
             return x.prod(0, dtype=x.dtype)
+        if x.is_complex():  # a complex add multiplies by 1 + 0j, which loses the sign of -0.0
+            return torch.view_as_complex(self.reduce_first(torch.view_as_real(x.resolve_conj()), reduction))
         first, *rest = x.unbind()  # sum() would start from 0.0 and lose the sign of -0.0
         return sum(rest, first)
 
     def shares_memory(self, a: Array, b: Array) -> bool:
-        return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+        return torch._C._is_alias_of(a, b)  # type: ignore[no-any-return]
 
     def version(self, x: Array) -> int:
         return 0 if x.is_inference() else x._version
+
+    def fingerprint(self, x: Array) -> Hashable:
+        return super().fingerprint(x) if x.is_inference() else x._version
 
     def grad_mode(self) -> Hashable:
         return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
     def needs_grad(self, x: Array) -> bool:
-        return x.requires_grad and torch.is_grad_enabled()
+        # A forward-mode tangent must reach a node, which refuses it, or a collective would drop it.
+        return (x.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
     def autograd_node(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
-        return list(_Node.apply(forward, backward, *inputs))
+        if torch._C._are_functorch_transforms_active():
+            raise LayoutError(
+                "A torch.func transform cannot pass through communication between ranks. Use backward or "
+                "torch.autograd.grad, or transform a function of full_tensor()."
+            )
+        return list(native_apply(_Node)(forward, backward, *inputs))
+
+    def gradient_sources(self, values: Sequence[Array], known: Sequence[Array] = ()) -> set[tuple[Hashable, Any]]:
+        roots = [edge_of(value) for value in values if self.needs_grad(value)]
+        ends = {edge_of(value) for value in known if value.requires_grad} if roots else set()
+        sources: set[tuple[Hashable, Any]] = set()
+        for _, _, (node, output) in edges_behind(roots, lambda edge: edge in ends or _is_ours(edge[0])):
+            if (node, output) in ends:
+                continue
+            if _is_ours(node):
+                sources.add((node, output))
+            elif hasattr(node, "variable") and not hasattr(node.variable, "_accumulator"):
+                sources.add((id(node.variable), None))
+        return sources
 
     def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
         leaves = [x.detach().clone().requires_grad_() for x in inputs]
@@ -144,3 +198,21 @@ class TorchPrimitives(Framework):
         if isinstance(x, torch.nn.Parameter):
             tensor._is_param = True  # how nn.Parameter marks an instance of a tensor subclass
         return tensor
+
+    def call_whole(self, call: Callable[[], Any], agree: Callable[[Any], Any]) -> Any:
+        """Every rank draws what the first rank would. One whose generators were elsewhere gets them back after."""
+        generators = _generators(call)
+        own = [base64.b64encode(generator.get_state().numpy()).decode() for generator in generators]
+        common = agree(own)
+        if common == own:
+            return call()
+        _set_states(generators, common)
+        try:
+            return call()
+        finally:
+            _set_states(generators, own)
+
+
+def _set_states(generators: list[torch.Generator], states: list[str]) -> None:
+    for generator, state in zip(generators, states):
+        generator.set_state(torch.frombuffer(bytearray(base64.b64decode(state)), dtype=torch.uint8))

@@ -11,9 +11,9 @@ from hyper_parallel.frameworks.routing import Router
 from hyper_parallel.frameworks.torch import keywords
 from hyper_parallel.frameworks.torch.attributes import Attributes
 from hyper_parallel.frameworks.torch.copying import Copyable
+from hyper_parallel.frameworks.torch.functions import alias_of
 from hyper_parallel.frameworks.torch.primitives import TorchPrimitives
 from hyper_parallel.tensor.spec import TensorSpec
-from hyper_parallel.tensor.storage import storage_of
 
 _aten, _make_wrapper, _STRIDED = torch.ops.aten, torch.Tensor._make_wrapper_subclass, torch.strided
 _lacks_shared_keywords = keywords.SHARED.isdisjoint
@@ -34,9 +34,7 @@ class TorchDTensor(Attributes, Copyable, torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Autograd takes such aliases of the tensors that a user's autograd.Function saves or returns.
         if func is _aten.detach.default or (func is _aten.view.default and tuple(args[1]) == args[0].shape):
-            alias = FRAMEWORK.wrap(args[0]._shards, args[0]._spec)
-            storage_of(args[0]).add(alias)
-            return alias
+            return alias_of(args[0])
         raise LayoutError(
             f"{func} reached a DTensor without passing through __torch_function__, as happens in torch.func "
             "transforms, TorchScript and C++ code. Run that code on full_tensor(), or inside hp.custom_shard."
