@@ -1,4 +1,4 @@
-"""Ops that rank elements. Their indices are global and int64, and among equal values the first one wins."""
+"""Ops that rank elements. Their indices are global and int64."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from hyper_parallel.base.framework import Array, Framework
 from hyper_parallel.layout.split import Split
 from hyper_parallel.ops.across import AcrossDims, AlongWholeDim, ReducesDims, ReducesWholeDims
 from hyper_parallel.ops.notation import Signature
-from hyper_parallel.ops.span import FLOAT32, INT64, Span, on_filled, span_of
+from hyper_parallel.ops.span import FLOAT32, INT64, Span, on_filled, skips_nan, span_of
 from hyper_parallel.tensor.describe import Call
 from hyper_parallel.tensor.dispatch import Kernel
 from hyper_parallel.tensor.dtensor import DTensor, moved
@@ -20,7 +20,8 @@ from hyper_parallel.tensor.dtensor import DTensor, moved
 class Best(ReducesDims):
     """Along a sharded dim, ranks exchange their best value and its index for each result.
 
-    Its arguments are ``(x, dim, keepdim)``. With None as the dim, the index counts through all of `x`.
+    Its arguments are ``(x, dim, keepdim)``. With None as the dim, the index counts through all of `x`. The first of
+    equal values wins.
     """
 
     def __init__(self, op_name: str, reduction: str, *, with_values: bool = False) -> None:
@@ -37,6 +38,8 @@ class Best(ReducesDims):
         def summarise(shard: Array) -> list[Array]:
             shape = [1 if each in span.dims else size for each, size in enumerate(shard.shape)]
             shard = xp.reshape(shard, (math.prod(shard.shape),)) if dim is None else shard
+            if skips_nan(xp, shard) and _global_index(span, 0):  # this shard's first element is not the row's
+                shard = xp.keep(~xp.local.isnan(shard), shard, dtype.identity(self._reduction))
             if self.results == 2:
                 value, index = func(shard, along, True)
             else:
@@ -67,7 +70,7 @@ class Best(ReducesDims):
 class TopK(AcrossDims):
     """Along a sharded dim, ranks exchange their k best values and indices, if that is less than the dim itself.
 
-    Its arguments are ``(x, dim, k, largest, sorted)``.
+    Its arguments are ``(x, dim, k, largest, sorted)``. Which of equal values it takes is unspecified, as on one device.
     """
 
     def factors(self, call: Call, dims: tuple[int, ...]) -> Signature:
@@ -95,12 +98,10 @@ class TopK(AcrossDims):
 
         def elect(pair: Array) -> tuple[Array, Array]:
             values, indices = (xp.reshape(xp.read(pair, (slice(i, i + 1),)), pair.shape[1:]) for i in range(2))
-            indices = xp.local.detach(indices)
-            if not x.layout.splits[dim].is_contiguous:  # ties go by position, so put the candidates in global order
-                indices, order = xp.local.sort(indices, dim, False, False)
-                values = xp.local.gather(values, dim, order)
             values, places = func(values, dim, k, largest, ordered)
-            return xp.cast(values, x._spec.dtype), xp.cast(xp.local.gather(indices, dim, places), INT64)
+            return xp.cast(values, x._spec.dtype), xp.cast(
+                xp.local.gather(xp.local.detach(indices), dim, places), INT64
+            )
 
         candidates = moved(on_filled(name, nominate, [x], [apart]), apart.without(span.axes), span.why(name))
         return on_filled(name, elect, [candidates], [x.layout.with_dims({dim: Split.whole(k)})] * 2)

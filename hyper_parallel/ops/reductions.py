@@ -3,15 +3,16 @@
 `dtype` is the name of the type to compute in, or None. Only sums, means, products and norms take it.
 """
 
+import functools
 import math
 from typing import Any
 
 from hyper_parallel.base.dtypes import DType, dtype_named
-from hyper_parallel.base.framework import Array
+from hyper_parallel.base.framework import Array, Framework
 from hyper_parallel.ops import pointwise
 from hyper_parallel.ops.across import Dims, ReducesDims
 from hyper_parallel.ops.linearity import Linearity
-from hyper_parallel.ops.span import FLOAT32, is_half, widened
+from hyper_parallel.ops.span import FLOAT32, is_half, skips_nan, widened
 from hyper_parallel.tensor.describe import Call
 from hyper_parallel.tensor.dispatch import Kernel, run_phases
 from hyper_parallel.tensor.dtensor import DTensor, settled
@@ -72,6 +73,9 @@ class Extreme(Reduction):
     def can_split(self, call: Call) -> bool:
         return call[0].dtype.kind in "biuf"
 
+    def kernel(self, func: Kernel, call: Call) -> Kernel:
+        return functools.partial(_letting_nan_win, call[0].xp, func) if ReducesDims.needs_phases(self, call) else func
+
     def __call__(self, x: Any, dims: Dims, keepdim: bool = False) -> Any:
         if isinstance(x, DTensor) and x._spec.xp.needs_grad(x._shards[0]):
             x = settled(x, Why(self.op_name, f"the gradient of {self.op_name} needs {x._spec!r} settled"))
@@ -84,7 +88,7 @@ class Extreme(Reduction):
         reduce = getattr(xp.local, self.op_name)
 
         def summarise(shard: Array) -> list[Array]:
-            best = reduce(shard, span.dims, True)
+            best = _letting_nan_win(xp, reduce, shard, span.dims, True)
             wide = widened(xp, best)
             return [wide, xp.local.sum(xp.cast(shard == best, xp.dtype(wide)), span.dims, True)]
 
@@ -97,6 +101,12 @@ class Extreme(Reduction):
 
         [result] = span.combine(self.op_name, [x], summarise, (dtype.identity(self._pending).real, 0), merge)
         return span.shaped(result, keepdim)
+
+
+def _letting_nan_win(xp: Framework, reduce: Kernel, x: Array, dims: Dims, keepdim: bool) -> Array:
+    """A max or min in which any NaN wins, so that the result does not depend on where the shards begin."""
+    best = reduce(x, dims, keepdim)
+    return xp.keep(~xp.local.any(xp.local.isnan(x), dims, keepdim), best, math.nan) if skips_nan(xp, x) else best
 
 
 class VectorNorm(ReducesDims):

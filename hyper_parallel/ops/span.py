@@ -137,3 +137,8 @@ def widened(xp: Framework, x: Array) -> Array:
 def finite(xp: Framework, x: Array) -> Array:
     """`x` as a shift that cancels out: zero where it is not finite."""
     return xp.keep(xp.local.isfinite(x), x, 0)
+
+
+def skips_nan(xp: Framework, x: Array) -> bool:
+    """Whether the kernels for `x` pass over a NaN unless it comes first in its row, as MindSpore's do on a CPU."""
+    return hasattr(xp.local, "skips_nan") and xp.dtype(x).kind == "f" and xp.local.skips_nan(x)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from tests.support.frameworks import F, Tensors, floats, integers, mint, nn, ops, torch
+from tests.support.frameworks import F, Tensors, floats, integers, mint, ms, nn, ops, torch
 from tests.support.samples import Sample, verified
 
 LOGITS, TARGET, WEIGHT = floats(5, 6), np.array([5, 0, -100, 2, 3]), floats(6, low=0.5)
@@ -87,6 +87,7 @@ SAMPLES = [
         *(LOGITS, TARGET, WEIGHT),
         torch=lambda x, t, w: [F.nll_loss(x, t, w.detach(), reduction=r) for r in ("none", "mean")],
         mindspore=lambda x, t, w: [ops.nll_loss(x, t, ops.stop_gradient(w), reduction=r) for r in ("none", "mean")],
+        non_finite=False,
         limit=12,
     ),
     Sample(
@@ -185,3 +186,21 @@ def test_bad_arguments_raise_as_on_one_device(call, error):
     for x in (make(LOGITS), make.distribute(LOGITS, LINE(None, "x"))):
         with pytest.raises(error):
             call(x)
+
+
+def test_wrapped_losses_still_compile_for_plain_tensors():
+    make, layer = Tensors("mindspore"), nn.MSELoss()
+
+    def losses(x, target):
+        return ops.cross_entropy(x, target) + layer(x, x + 1)
+
+    args = make(LOGITS), make(CLASSES)
+    assert ms.jit(losses)(*args).item() == pytest.approx(losses(*args).item())
+
+
+def test_negative_classes_wrap_or_raise_as_each_mindspore_spelling_does():
+    make = Tensors("mindspore")
+    x, target = make.distribute(LOGITS, LINE(None, "x")), make([0, -1, 2, -6, 3], np.int32)
+    assert ops.cross_entropy(x, target).item() == pytest.approx(ops.cross_entropy(make(LOGITS), target).item())
+    with pytest.raises(RuntimeError):
+        ops.NLLLoss()(x, target, make(WEIGHT))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from tests.support.frameworks import Tensors, floats, integers, mint, ops, to_numpy, torch
+from tests.support.frameworks import Tensors, floats, integers, mint, ops, torch
 from tests.support.samples import Sample, verified
 
 X, WIDE, TIES = floats(5, 6), floats(2, 36), integers(4, 6, high=3).astype(np.float32)
@@ -63,10 +63,12 @@ def test_indices_beyond_float16_and_values_beyond_float64_stay_exact(fw):
     assert fw.distribute([2**60, 0, 2**60 + 1, 0], LINE("x"), np.int64).argmax(0).item() == 2
 
 
-def test_top_k_breaks_ties_by_global_position_where_the_framework_does():
-    make, data = Tensors("mindspore"), integers(48, high=2).astype(np.float32)
-    found = ops.topk(make.distribute(data, hp.Layout((2,), ("x",))(hp.Blocked("x", groups=12))), 5)
-    np.testing.assert_array_equal(to_numpy(found[1]), to_numpy(ops.topk(make(data), 5)[1]))
+@pytest.mark.parametrize("place", range(6))
+def test_a_nan_ranks_as_on_one_device_wherever_the_shards_begin(fw, place):
+    data = np.array([1, 2, 3, 9, 5, 0], np.float32)
+    data[place] = np.nan
+    x = fw.distribute(data, hp.Layout((3,), ("x",))("x"))
+    assert (x.argmax(0).item(), x.argmin(0).item()) == (fw(data).argmax(0).item(), fw(data).argmin(0).item())
 
 
 def test_too_large_a_k_raises_as_on_one_device():

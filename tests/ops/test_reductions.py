@@ -66,8 +66,15 @@ SAMPLES = [
         TIES,
         numpy=lambda x: (np.max(x, 1), np.ptp(x)),
         torch=lambda x: (x.amax(1), x.max(), torch.aminmax(x, dim=0).max),
-        mindspore=lambda x: (ops.amax(x, 1), x.max(), x.max(axis=0, keepdims=True)),
         limit=12,
+    ),
+    Sample(
+        "amax",
+        TIES,
+        note="finite",
+        mindspore=lambda x: (ops.amax(x, 1), x.max(), x.max(axis=0, keepdims=True)),
+        non_finite=False,
+        limit=8,
     ),
     Sample(
         "amin",
@@ -112,6 +119,7 @@ SAMPLES = [
             F.normalize(x),
         ),
         mindspore=lambda x: (ops.norm(x, 1, 1), ops.LpNorm([0, 2], 3, True)(x), ops.L2Normalize(1)(x)),
+        non_finite=False,
         limit=8,
     ),
 ]

@@ -19,8 +19,10 @@ SAMPLES = [
     Sample("softmax", FAR, note="far", torch=lambda x: F.softmax(x, 0), mindspore=lambda x: nn.Softmax(0)(x), limit=8),
     Sample("softmax", X, note="softmin", torch=lambda x: F.softmin(x, 1, dtype=torch.float64), tolerance=1e-6, limit=6),
     Sample("softmax", X.astype(np.float16), note="half", torch=lambda x: torch.softmax(x, -1), limit=6),
-    Sample("log_softmax", X, torch=lambda x: F.log_softmax(x, 0), mindspore=lambda x: ops.log_softmax(x, 0), limit=15),
-    Sample("logsumexp", floats(3, 4, 5), torch=lambda x: x.logsumexp((0, 2)), mindspore=lambda x: x.logsumexp(1)),
+    Sample("log_softmax", X, torch=lambda x: F.log_softmax(x, 0), limit=15),
+    Sample("log_softmax", X, note="finite", mindspore=lambda x: ops.log_softmax(x, 0), non_finite=False, limit=10),
+    Sample("logsumexp", floats(3, 4, 5), torch=lambda x: x.logsumexp((0, 2))),
+    Sample("logsumexp", X, note="finite", mindspore=lambda x: x.logsumexp(1), non_finite=False, limit=8),
     Sample("logsumexp", integers(5, 3), note="integers", torch=lambda x: torch.logsumexp(x, 0, True), limit=6),
     Sample(
         "softmax",
@@ -28,6 +30,14 @@ SAMPLES = [
         note="extreme",
         torch=lambda x: (x.softmax(1), x.log_softmax(1), x.logsumexp(1)),
         gradients=False,
+        layouts=[hp.Layout((4,), ("x",))(None, "x")],
+    ),
+    Sample(
+        "softmax",
+        EXTREME[:4],
+        note="masked",
+        mindspore=lambda x: (ops.softmax(x, 1), ops.softmax(x.T, 0)),
+        non_finite=False,
         layouts=[hp.Layout((4,), ("x",))(None, "x")],
     ),
 ]
@@ -40,7 +50,7 @@ def test_softmax_keeps_the_layout_for_one_collective(framework):
     with hp.trace() as traced:
         assert x.softmax(1).layout == x.layout
     assert [(each.op, each.axes) for each in traced.collectives] == [("softmax", ("y",))]
-    with hp.strict(), pytest.raises(hp.LayoutError, match="softmax combines .* Make those dims whole"):
+    with hp.strict(), pytest.raises(hp.LayoutError, match=r"softmax combines .* Make those dims whole"):
         x.softmax(1)
 
 

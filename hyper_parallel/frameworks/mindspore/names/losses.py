@@ -14,7 +14,7 @@ from mindspore import Tensor, mint, nn, ops
 from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import losses, pointwise, reductions, softmax
-from hyper_parallel.tensor.dtensor import DTensor, settled
+from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, settled
 from hyper_parallel.tensor.strict import Why
 
 _REDUCTIONS = {0: "sum", 1: "mean", 2: "none"}  # as they reach the hook
@@ -144,7 +144,7 @@ def _wrap(owner: Any, name: str, op: Any = None) -> None:
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        loss = _fused(op, *args, **kwargs) if op and args and isinstance(args[0], DTensor) else NotImplemented
+        loss = _fused(op, *args, **kwargs) if op and any(map(is_dtensor, args)) else NotImplemented
         loss = original(*args, **kwargs) if loss is NotImplemented else loss
         if isinstance(loss, DTensor) and not loss._spec.ndim:
             return settled(loss, Why(name, f"{name} settles its result, so that any one rank can read it"))

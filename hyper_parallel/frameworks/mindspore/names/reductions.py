@@ -7,7 +7,7 @@ from mindspore import Tensor, mint, ops
 
 from hyper_parallel.base.cache import BoundedCache
 from hyper_parallel.base.dtypes import DType, dtype_named
-from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore import host, private
 from hyper_parallel.frameworks.mindspore.primitives import DTYPES
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import order, pointwise, reductions, statistics
@@ -62,6 +62,7 @@ def _local(op: Any, function: Callable[[Tensor, Any, bool], Tensor]) -> None:
         return result if dtype is None else FRAMEWORK.cast(result, dtype_named(dtype))
 
 
+FRAMEWORK.local.skips_nan = host.on_host
 _local(reductions.sum, mint.sum)
 _local(reductions.nansum, mint.nansum)
 _local(reductions.mean, ops.mean)
@@ -136,8 +137,8 @@ def _vector_norm(x: Tensor, dims: Any, keepdim: bool, p: str) -> Tensor:
 
 @ROUTER.route("LpNorm")
 def _route_lp_norm(func: Any, x: Any) -> Any:
-    attrs = func.attrs
-    return reductions.norm(x, attrs["p"], dims_of(attrs["axis"]), attrs["keep_dims"])
+    primitive = func.native  # which keeps its settings out of `attrs`
+    return reductions.norm(x, primitive.p, dims_of(primitive.axis), primitive.keep_dims)
 
 
 @ROUTER.route("LinalgVectorNorm")
