@@ -25,6 +25,9 @@ lint: $(VENV)/.dev
 conformance: $(VENV)/.dev  ## Compare all of PyTorch's OpInfo database with one device
 	$(BIN)/python -m tests.conformance.opinfo
 
+docs: $(VENV)/.dev  ## Rewrite docs/ops.md from the op registry
+	$(BIN)/python ci/ops_doc.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

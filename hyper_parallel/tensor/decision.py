@@ -85,7 +85,7 @@ def choose(
 
     def price(choice: Choice) -> tuple[int, int]:
         moved, collectives = map(sum, zip(*map(cost, itertools.count(), choice.layouts)))
-        debt = _debt(specs, choice) if moved else 0
+        debt = _debt(specs, choice, op.prices_own_sums) if moved else 0
         return moved + debt, collectives + bool(debt)
 
     proposals = dict.fromkeys(map(tuple, op.propose_layouts(describe(start), start)))
@@ -113,12 +113,12 @@ def _check_keeps(name: str, layout: Layout, output: Layout) -> None:
         raise LayoutError(f"{name} writes in place to {layout}, which keeps its layout, but the result is {output}.")
 
 
-def _debt(specs: Sequence[TensorSpec], choice: Choice) -> int:
-    """The bytes that it will cost to settle the reductions which a choice only passes on."""
+def _debt(specs: Sequence[TensorSpec], choice: Choice, with_own: bool) -> int:
+    """The bytes that it will cost to settle the reductions which a choice passes on, and perhaps those it opens."""
     passed = {axis for layout in choice.layouts for axis in layout.pending_axes}
     itemsize = max(spec.dtype.itemsize for spec in specs)
     return itemsize * sum(
-        settling_cost(output, [axis for axis in output.pending_axes if axis in passed])
+        settling_cost(output, [axis for axis in output.pending_axes if with_own or axis in passed])
         for output in choice.verdict.outputs or ()
         if output.shape is not None
     )

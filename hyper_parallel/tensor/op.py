@@ -34,6 +34,9 @@ class DistributedOp:
     always_aliases = False
     """Whether they always do, so that a write can be carried back if the operand had to move."""
 
+    prices_own_sums = False
+    """Whether choosing moves also weighs settling the sum that the op itself leaves pending, as a product's does."""
+
     _primitive: str | None = None  # the library's local function that serves this class under any name
     _scalars: tuple[type, ...] = FRACTIONAL  # the scalars whose values the default `preprocess` hides from the rule
     _preprocess_only_unwraps = False  # lets cached calls skip a class's own `preprocess`; subclasses do not inherit it

@@ -132,11 +132,6 @@ def recording(collective: Collective, nbytes: int) -> Iterator[None]:
         _add(Record(kind, axes, nbytes, op, reason, *site, start, time.time() - start))
 
 
-def record_collective(collective: Collective, nbytes: int) -> None:
-    with recording(collective, nbytes):
-        pass
-
-
 def record_fallback(name: str) -> None:
     _add(Record("fallback", (), 0, name, f"{name} has no rule, so it runs on whole tensors", *_site(), time.time()))
 
