@@ -5,7 +5,7 @@ So each view carries the strides that it would have on one device, and other ten
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hyper_parallel.base.errors import ArgumentError, LayoutError
@@ -40,7 +40,8 @@ class ViewOp(DistributedOp):
         result = super().__call__(x, *args)
         if self.returns_view and isinstance(x, DTensor):
             shape, strides = x._spec.shape, strides_of(x)
-            for view in (result,) if isinstance(result, DTensor) else result:
+            views: Sequence[Any] = (result,) if isinstance(result, DTensor) else result
+            for view in views:
                 view._whole_strides = _view_strides(self, shape, strides, args, view._spec.shape)
         return result
 
@@ -79,9 +80,14 @@ def whole_number(name: str, value: Any) -> int:
     return int(value.__index__())
 
 
+def is_listed(values: Any) -> bool:
+    """Whether an argument is a sequence or an array, rather than one number."""
+    return isinstance(values, (tuple, list, range)) or len(getattr(values, "shape", ())) > 0
+
+
 def whole_numbers(name: str, values: Any) -> Shape:
     """A shape or some dims, given as a sequence or as one number."""
-    if isinstance(values, (tuple, list, range)) or getattr(values, "ndim", 0):
+    if is_listed(values):
         return tuple([value if type(value) is int else whole_number(name, value) for value in values])
     return (whole_number(name, values),)
 

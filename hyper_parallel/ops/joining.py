@@ -71,7 +71,7 @@ class Stack(DistributedOp):
             splits = _merged_splits([model, *distinct], dim)
             taken = [axis for split in splits for axis in split.axes]
             base = Layout.of(model.layout.mesh, splits, [item for item in passing if not clash(item[0], taken)])
-            for changes in [[{}] * len(tensors)] if dim is None else _arrangements(tensors, dim, splits[dim]):
+            for changes in _arrangements(tensors, dim, splits):
                 placed = {x: iter([c for y, c in zip(tensors, changes) if y is x]) for x in distinct}
                 yield [base.with_dims(next(placed[x])) if x in placed else x.layout for x in cache_values[0]]
 
@@ -113,7 +113,7 @@ def _end_to_end(splits: Sequence[Split]) -> Split | None:
     if all(split.is_contiguous for split in filled):
         owners = [part for split in filled for part in split.lengths().nonzero()[0].tolist()]
         if owners == sorted(owners):
-            return Split.sized(sum(split.lengths() for split in filled).tolist(), axes)
+            return Split.sized(map(sum, zip(*(split.lengths().tolist() for split in filled))), axes)
     groups = {split.factors[not split.factors[0].axes :] for split in filled}
     if len(groups) > 1:
         return None
@@ -149,9 +149,14 @@ def _merged_splits(tensors: Sequence[TensorSpec], dim: int | None) -> list[Split
     return splits
 
 
-def _arrangements(tensors: Sequence[TensorSpec], dim: int, model: Split) -> Iterator[list[dict[int, Split]]]:
-    """Ways to split each operand along the joined `dim`, over the axes of `model`, so that they fit end to end."""
-    sizes = [x.shape[dim] for x in tensors]
+def _arrangements(
+    tensors: Sequence[TensorSpec], dim: int | None, splits: Sequence[Split]
+) -> Iterator[list[dict[int, Split]]]:
+    """Ways to split each operand along the joined `dim`, over its axes in `splits`, so that they fit end to end."""
+    if dim is None:
+        yield [{}] * len(tensors)
+        return
+    model, sizes = splits[dim], [x.shape[dim] for x in tensors]
     if all(size % max(model.size, 1) == 0 for size in sizes) and model.size >= count(model.axes):
         yield [{dim: Split.of((Factor((), (0, size // model.size)), *model.factors))} for size in sizes]
     results = [Split.chunked(sum(sizes), model.axes)]

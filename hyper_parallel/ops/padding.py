@@ -35,9 +35,8 @@ class Pad(DistributedOp):
         x, widths, mode, _ = cache_values
         if x.layout.pending and not _keeps_pending(cache_values):
             raise LayoutError(f"{self.op_name} needs {x!r} settled, or its padding would count on every rank.")
-        changes = _needed(cache_values)
-        for dim in changes:
-            raise LayoutError(f"{self.op_name} in mode {mode!r} needs dim {dim} as {changes[dim]}, but got {x!r}.")
+        if changes := _needed(cache_values):
+            raise LayoutError(f"{self.op_name} in mode {mode!r} needs {x!r} as {x.layout.with_dims(changes)}.")
         dims = [dim for dim, width in enumerate(widths) if any(width)]
         if mode != "constant" and any(x.splits[dim].axes for dim in dims):
             raise NeedsPhases(f"{self.op_name} in mode {mode!r} copies borders of {x!r} that other ranks may hold.")
@@ -62,7 +61,7 @@ class Pad(DistributedOp):
         x, widths, mode, value = args
         for dim, (split, width) in enumerate(zip(x._spec.splits, widths)):
             if split.axes and any(width):
-                first, last = _borders(x, dim, *width, mode)
+                first, last = _borders(x, dim, mode, *width)
                 x = cat_as(self.op_name, [first, x, last], dim, extended(consecutive(split), *width))
         rest = tuple((0, 0) if split.axes else width for split, width in zip(x._spec.splits, widths))
         return self(x, rest, mode, value) if any(map(any, rest)) else x
@@ -87,7 +86,7 @@ def _needed(call: Call) -> dict[int, Split]:
     return {dim: split for dim, split in changes.items() if any(widths[dim]) and split != x.splits[dim]}
 
 
-def _borders(x: Any, dim: int, before: int, after: int, mode: str) -> tuple[Any, Any]:
+def _borders(x: Any, dim: int, mode: str, before: int, after: int) -> tuple[Any, Any]:
     size, skipped = x.shape[dim], int(mode == "reflect")
     if mode == "edge":
         return repeat_each(narrow(x, dim, 0, 1), before, dim), repeat_each(narrow(x, dim, -1, 1), after, dim)

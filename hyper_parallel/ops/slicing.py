@@ -9,7 +9,7 @@ from hyper_parallel.base.errors import ArgumentError, LayoutError
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.split import Split
 from hyper_parallel.ops import views
-from hyper_parallel.ops.aliasing import ViewOp, stand_in_for_view, whole_number, whole_numbers
+from hyper_parallel.ops.aliasing import ViewOp, is_listed, stand_in_for_view, whole_number, whole_numbers
 from hyper_parallel.ops.dim_map import Shape, squeezed
 from hyper_parallel.ops.joining import cat
 from hyper_parallel.ops.notation import checked_dim
@@ -210,7 +210,7 @@ def chunk(x: Any, chunks: int, dim: int) -> Any:
 def tensor_split(x: Any, sections: Any, dim: int, evenly: bool = False) -> Any:
     """That many pieces, which differ by one at most (or not at all, if `evenly`), or the pieces between indices."""
     total = _size("tensor_split", x, dim)
-    if isinstance(sections, (tuple, list, range)) or getattr(sections, "ndim", 0):
+    if is_listed(sections):
         cuts = itertools.pairwise([0, *whole_numbers("tensor_split", sections), total])
         return tuple(sliced_dim(x, dim, slice(*cut)) for cut in cuts)
     sections = _sections("tensor_split", sections)
