@@ -11,9 +11,9 @@ from hyper_parallel.base.framework import Array, Framework, framework_named, fra
 from hyper_parallel.layout.acting import acting_rank
 from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.tensor.strict import Why
-from hyper_parallel.tensor.trace import active_traces, record_collective
+from hyper_parallel.tensor.trace import active_traces, recording
 from hyper_parallel.transport.base import Collective, Post
-from hyper_parallel.transport.checking import by_rank
+from hyper_parallel.transport.checking import by_rank, differing_keys
 from hyper_parallel.transport.errors import CollectiveError
 from hyper_parallel.transport.process import share_json
 from hyper_parallel.transport.world import current_transport, refreshed_transport
@@ -43,9 +43,10 @@ def communicate(collective: Collective, xp: Framework, posts: list[Post]) -> lis
     if outer is not None:
         collective = collective._replace(op=outer)
     transport = current_transport()
-    if active_traces:
-        record_collective(collective, transport.elements_moved(collective, posts) * xp.dtype(posts[0].buffer).itemsize)
-    return transport.run(collective, xp, posts)
+    if not active_traces:
+        return transport.run(collective, xp, posts)
+    with recording(collective, transport.elements_moved(collective, posts) * xp.dtype(posts[0].buffer).itemsize):
+        return transport.run(collective, xp, posts)
 
 
 def share_numbers(mesh: DeviceMesh, rows: Sequence[Sequence[int]], why: Why) -> np.ndarray:
@@ -85,7 +86,7 @@ def check_replicas(mesh: DeviceMesh, tensors: Mapping[str, Array], op: str) -> N
         return
     summaries = {name: _summary(tensor) for name, tensor in tensors.items()}
     rows = share_values(tuple(sorted(mesh.rank_list)), summaries, Why(op, "ranks compare their plain tensors"))
-    differing = [name for name in {n: None for row in rows for n in row} if len({row.get(name) for row in rows}) > 1]
+    differing = differing_keys(rows)
     if differing:
         more = f" (and {len(differing) - 1} more)" if len(differing) > 1 else ""
         held = by_rank(zip(sorted(mesh.rank_list), (row.get(differing[0], "missing") for row in rows)))

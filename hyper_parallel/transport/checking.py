@@ -1,6 +1,6 @@
 """Compares what the ranks are about to do, for HYPER_PARALLEL_CHECK=1."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.base.dtypes import DType
@@ -64,6 +64,12 @@ def _disagreement(rank: int, mine: Intent, peer: int, theirs: Intent) -> str | N
         sent = mine.size if mine.kind in ("all_gather", "broadcast") else mine.send_counts[there]
         expected = theirs.receive_counts[here]
     return None if sent == expected else contrast(f"{sent} elements sent", f"{expected} expected")
+
+
+def differing_keys(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys on which the ranks' rows disagree, or which some lack."""
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return [key for key in keys if any(row.get(key) != rows[0].get(key) for row in rows)]
 
 
 def by_rank(items: Iterable[tuple[int, object]]) -> str:

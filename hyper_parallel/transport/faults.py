@@ -1,12 +1,13 @@
 """Makes a rank that fails say who it is, and end the job instead of leaving the others to wait."""
 
+import contextlib
 import faulthandler
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -81,6 +82,16 @@ class _Exit(SystemExit):
 
 def _exit(status: object = None, /) -> NoReturn:
     raise _Exit(status)
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Print the stack and end the process if this block takes longer, even if it keeps the interpreter's lock."""
+    faulthandler.dump_traceback_later(min(seconds, 1e8), exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Watchdog:

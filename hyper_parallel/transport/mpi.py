@@ -11,6 +11,7 @@ from hyper_parallel.base.dtypes import DType
 from hyper_parallel.base.framework import Array, Framework, framework_named
 from hyper_parallel.transport.base import Collective, Post
 from hyper_parallel.transport.mpi_job import Job, abort
+from hyper_parallel.transport.pairwise import even_counts
 from hyper_parallel.transport.process import ProcessTransport
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -90,8 +91,7 @@ class MpiTransport(ProcessTransport):
     ) -> np.ndarray:
         group, native = post.group, _NATIVE.get((reduction, dtype.name))
         if native is None or not data.dtype.isnative:
-            share, extra = divmod(data.size, len(group))
-            counts = [share + (i < extra) for i in range(len(group))] if to_all else post.send_counts
+            counts = even_counts(data.size, len(group)) if to_all else post.send_counts
             part = self._reduce_locally(reduction, data, group, counts, xp, dtype)
             return self._all_gather(part, group, counts) if to_all else part
         (op, element), comm = native, self._job.communicator(group)

@@ -10,7 +10,7 @@ from hyper_parallel.layout.acting import set_process_rank_source
 from hyper_parallel.transport import settings
 from hyper_parallel.transport.base import Transport
 from hyper_parallel.transport.errors import LaunchError
-from hyper_parallel.transport.faults import FAULTS
+from hyper_parallel.transport.faults import FAULTS, time_limit
 from hyper_parallel.transport.launchers import Launcher, find_launcher, find_process_group
 from hyper_parallel.transport.simulated import SimulatedTransport
 
@@ -29,6 +29,7 @@ _ENGINES = {
     "torch": _Engine("torch", "torch_distributed", "TorchTransport"),
     "mindspore": _Engine("mindspore", "mindspore_distributed", "MindSporeTransport"),
 }
+_START_ALLOWANCE = 60.0  # seconds by which ranks may start apart, however short the timeout
 _ALONE = SimulatedTransport()  # stands in for as long as nothing says that this process is a rank
 
 _current: Transport | None = None
@@ -85,10 +86,11 @@ def _chosen() -> Transport:
 
 
 def _started(name: str, cause: str) -> Transport:
-    engine = _ENGINES[name]
+    engine, limit = _ENGINES[name], settings.timeout() + _START_ALLOWANCE
     try:
         importlib.import_module(engine.package)
-        module = importlib.import_module(f"hyper_parallel.transport.{engine.module}")
+        with time_limit(limit):  # importing mpi4py.MPI waits for all ranks
+            module = importlib.import_module(f"hyper_parallel.transport.{engine.module}")
     except (ImportError, RuntimeError) as error:  # mpi4py raises the latter when it finds no MPI library
         raise LaunchError(
             f"{cause}, but its engine, {engine.package}, cannot be loaded ({error}). Install it with "

@@ -36,7 +36,7 @@ def export(
 
     Args:
         key: the name of the model within the state. By default it is "model" if there is one, and else everything.
-        config: a config.json, or a model folder whose config and tokenizer are copied. By default, the state's "config".
+        config: a config.json, or a model folder to copy the config and tokenizer from. Else the saved "config".
         progress: is told the bytes done and the bytes in all.
     """
     state, out = open_source(Path(checkpoint)), Path(out)

@@ -18,7 +18,7 @@ from hyper_parallel.training.checkpoint.errors import CheckpointError, together
 from hyper_parallel.training.checkpoint.files import read_json
 from hyper_parallel.training.checkpoint.index import FORMAT, INDEX, encoded_value, write_index
 from hyper_parallel.training.checkpoint.tensor_file import Entry, host_dtype, is_storable, write_tensors
-from hyper_parallel.transport.checking import by_rank
+from hyper_parallel.transport.checking import by_rank, differing_keys
 from hyper_parallel.transport.world import current_transport
 
 _OP = "hp.save"
@@ -175,10 +175,10 @@ def _summary(name: str, tensor: Any) -> str:
 
 
 def _check_same(rows: list[dict[str, str]]) -> None:
-    for name in {name: None for row in rows for name in row}:
-        if any(row.get(name) != rows[0].get(name) for row in rows):
-            held = by_rank((rank, row.get(name, "missing")) for rank, row in enumerate(rows))
-            raise CheckpointError(
-                f"{_OP} failed: {name!r} differs between ranks, and only one value can be kept:\n{held}\n"
-                "Save the same state on all ranks. To keep a value for each rank, make a DTensor of them."
-            )
+    differing = differing_keys(rows)
+    if differing:
+        held = by_rank((rank, row.get(differing[0], "missing")) for rank, row in enumerate(rows))
+        raise CheckpointError(
+            f"{_OP} failed: {differing[0]!r} differs between ranks, and only one value can be kept:\n{held}\n"
+            "Save the same state on all ranks. To keep a value for each rank, make a DTensor of them."
+        )
