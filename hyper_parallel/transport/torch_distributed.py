@@ -29,7 +29,7 @@ _EXACT = {
     "hccl": exact_reductions(_FLOATS, ("int32",)),
 }
 _REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, tuple[Any, Any]] = {
     "sum": (np.add, torch.add),
     "prod": (np.multiply, torch.mul),
     "max": (np.maximum, torch.maximum),

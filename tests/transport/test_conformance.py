@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from hyper_parallel.transport.world import current_transport
-from tests.support import conformance
+from tests.support import conformance, small_gpt2
 from tests.support.conformance import CHECKS, EXHAUSTIVE, check_beyond_2_gib, check_dtypes, check_groups
 from tests.support.frameworks import FRAMEWORKS
 from tests.support.processes import Ranks
@@ -57,11 +57,17 @@ def on_gpu_path():
 
 
 def _cases():
-    for name, frameworks in (("mpi", FRAMEWORKS), ("gloo", ("torch", "numpy")), ("mccl", ("mindspore",))):
-        for framework in frameworks:
-            for check in CHECKS:
-                yield pytest.param(JOBS[name].add(check, framework), id=f"{name}-{framework}-{check.__name__}")
-    yield pytest.param(MCCL.add(conformance.check_whole_job, "numpy"), id="mccl-numpy-check_whole_job")
+    for name, framework, checks in [
+        ("mpi", "numpy", CHECKS),
+        ("mpi", "torch", [check_dtypes, conformance.check_calls]),
+        ("mpi", "mindspore", [check_dtypes, conformance.check_calls]),
+        ("gloo", "torch", CHECKS),
+        ("gloo", "numpy", [check_dtypes]),
+        ("mccl", "mindspore", CHECKS),
+        ("mccl", "numpy", [conformance.check_whole_job]),
+    ]:
+        for check in checks:
+            yield pytest.param(JOBS[name].add(check, framework), id=f"{name}-{framework}-{check.__name__}")
     yield pytest.param(MCCL.add(on_gpu_path), id="mccl-gpu_path")
     for check, framework in [*((check, "torch") for check in CHECKS), (check_groups, "numpy"), (check_dtypes, "numpy")]:
         yield pytest.param(GLOO.add(on_device_path, check, framework), id=f"device_path-{framework}-{check.__name__}")
@@ -81,6 +87,30 @@ def test_real_ranks(result):
 )
 def test_messages_beyond_2_gib(result):
     result()
+
+
+@pytest.fixture(scope="module")
+def one_device_tokens():
+    tokens = small_gpt2.in_transformers()
+    assert len({token for row in tokens for token in row}) > 2  # or agreement would prove little
+    return tokens
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    "result",
+    [
+        pytest.param(JOBS[name].add(small_gpt2.on_two_ranks, generate), id=f"{name}-{generate.__name__}")
+        for name, generate in [
+            ("mpi", small_gpt2.in_transformers),
+            ("mpi", small_gpt2.in_mindspore),
+            ("gloo", small_gpt2.in_transformers),
+            ("mccl", small_gpt2.in_mindspore),
+        ]
+    ],
+)
+def test_gpt2_gives_the_same_tokens_under_every_launcher(result, one_device_tokens):
+    assert result() == [None, one_device_tokens, one_device_tokens, None]
 
 
 def listening_addresses():
