@@ -13,11 +13,13 @@ from hyper_parallel.base.framework import Array, Framework
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.reductions import canonical_reduction
 from hyper_parallel.ops import pointwise
+from hyper_parallel.ops.factor import FactorOp
 from hyper_parallel.ops.linearity import ANY_REDUCTION, Linearity
-from hyper_parallel.ops.pointwise import NONLINEAR, Pointwise, PointwisePair
+from hyper_parallel.ops.notation import Signature
+from hyper_parallel.ops.pointwise import NONLINEAR, Pointwise
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.decision import common_mesh
-from hyper_parallel.tensor.describe import is_tensor
+from hyper_parallel.tensor.describe import Call, is_tensor
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved, replicated, settled, whole, wrap
 from hyper_parallel.tensor.op import DistributedOp
@@ -53,7 +55,7 @@ class _ListCall:
         self.lists = [i for i, arg in enumerate(args) if isinstance(arg, (list, tuple)) and arg]
         self.columns = [i for i in self.lists if is_tensor(args[i][0])]
         lengths = {len(args[i]) for i in self.lists}
-        if len(lengths) != 1 or not self.columns or tree.leaves(list(kwargs.values()), _is_list_of_tensors):
+        if len(lengths) != 1 or not self.columns or any(isinstance(x, (list, tuple)) for x in kwargs.values()):
             raise ArgumentError(f"{op.op_name} needs positional lists of one length, but got lengths {lengths}.")
         self.writes = tuple(i for i in writes if i in self.columns)
         self.written = [self.columns.index(i) for i in self.writes]
@@ -103,11 +105,12 @@ class _ListCall:
         return _Member(index, layout, shards)
 
     def _placed(self, x: Any, layout: Layout, is_written: bool) -> DTensor:
+        # What moves gets storage of its own even if it is only read, since fused kernels ignore strides.
         if isinstance(x, DTensor):
             held = x._spec.layout
-            placed = x if held is layout or held == layout else moved(x, layout, self.why, is_written)
+            placed = x if held is layout or held == layout else moved(x, layout, self.why, own=True)
         else:
-            placed = moved(replicated(x, layout.mesh, self.why.op), layout, self.why, is_written)
+            placed = moved(replicated(x, layout.mesh, self.why.op), layout, self.why, own=True)
         if is_written:
             before_write(x if isinstance(x, DTensor) else placed)
             self.stores.append((x, placed))
@@ -142,12 +145,6 @@ class _ListCall:
 
 def _result(xp: Framework, shards: list[Array], layout: Layout | None) -> Any:
     return shards[0] if layout is None else wrap(xp, shards, layout)
-
-
-def _is_list_of_tensors(value: Any) -> bool:
-    return isinstance(value, (list, tuple)) and any(
-        isinstance(x, (list, tuple)) and any(map(is_tensor, x)) for x in value
-    )
 
 
 def _is_tracked(xp: Framework, x: Any) -> bool:
@@ -199,6 +196,14 @@ class Unscale(Foreach):
         return flag
 
 
+class UpdateScale(FactorOp):
+    """Its tensors have one element each, which every rank needs."""
+
+    def signature(self, call: Call) -> Signature:
+        labels = [(None,) * tensor.ndim for tensor in call.tensors]
+        return Signature(labels, labels[:2])
+
+
 _ELEMENT_NAMES = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac
     lerp lgamma log log10 log1p log2 maximum minimum mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub
@@ -219,4 +224,4 @@ FUSED_OPS = {
 
 foreach_norm = ForeachNorm("_foreach_norm")
 unscale = Unscale("_amp_foreach_non_finite_check_and_unscale_")
-update_scale = PointwisePair("_amp_update_scale_")
+update_scale = UpdateScale("_amp_update_scale_")

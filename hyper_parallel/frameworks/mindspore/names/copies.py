@@ -12,7 +12,7 @@ ROUTER.local(copies.copy_)(FRAMEWORK.assign)
 
 
 def retyped(x: Tensor, dtype: Any) -> Tensor:
-    """A plain tensor on the device of `x`. Primitives give `dtype` as a type or as its number, and a cast takes both."""
+    """A plain tensor on the device of `x`. Primitives give `dtype` as a type or as a number, and a cast takes both."""
     return x if dtype is None else ops.cast(FRAMEWORK.full((1,), 0, x), dtype)
 
 

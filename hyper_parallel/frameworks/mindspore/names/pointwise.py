@@ -5,6 +5,7 @@ from typing import Any
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.base.dtypes import DType
+from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.frameworks.mindspore.primitives import NATIVE_DTYPES
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.frameworks.routing import Adapter
@@ -60,8 +61,8 @@ _IN_PLACE = """
 _FROM_MINT = "add sub mul maximum minimum pow remainder where"
 _FROM_OPS = """
     abs acos acosh addn asin asinh atan atan2 atanh ceil clamp cos cosh div elu erf erfc erfinv exp expm1 floor
-    floor_divide ge gt hardtanh isclose isfinite isinf isnan le log log1p logical_and logical_not logical_or lt ne eq neg
-    reciprocal relu round rsqrt sigmoid sign silu sin sinh sqrt square tan tanh threshold trunc xlogy bitwise_and
+    floor_divide ge gt hardtanh isclose isfinite isinf isnan le log log1p logical_and logical_not logical_or lt ne eq
+    neg reciprocal relu round rsqrt sigmoid sign silu sin sinh sqrt square tan tanh threshold trunc xlogy bitwise_and
     bitwise_or bitwise_xor
 """
 for _home, _names in ((mint, _FROM_MINT), (ops, _FROM_OPS)):
@@ -128,11 +129,18 @@ def _route_addn(_: Kernel, x: Any) -> Any:
     return pointwise.addn(list(x)) if isinstance(x, (list, tuple)) else NotImplemented
 
 
+@ROUTER.local(pointwise.bias_add)
+def _bias_add(x: Tensor, bias: Tensor) -> Tensor:
+    """BiasAdd's own backward rejects a shard whose last dim is 1."""
+    return ops.add(x, bias if x.ndim == 2 else ops.reshape(bias, (-1, *[1] * (x.ndim - 2))))
+
+
 @ROUTER.route("BiasAdd")
-def _route_bias_add(func: Kernel, input_x: Tensor, bias: Tensor, data_format: Any = 0) -> Any:
-    if data_format in (1, "NHWC"):
-        return pointwise.add(input_x, bias)
-    return dispatch(pointwise.bias_add, func, (input_x, bias, data_format), {})
+def _route_bias_add(_: Kernel, input_x: Tensor, bias: Tensor, data_format: Any = 0) -> Any:
+    is_last = data_format in (1, "NHWC")
+    if input_x.ndim < 2 or bias.shape != (input_x.shape[-1 if is_last else 1],) or bias.dtype != input_x.dtype:
+        raise ArgumentError(f"BiasAdd needs a bias for each channel of {input_x.shape}, but got {bias.shape}.")
+    return pointwise.add(input_x, bias) if is_last else pointwise.bias_add(input_x, bias)
 
 
 @ROUTER.route("PReLU")

@@ -13,7 +13,8 @@ from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import pointwise
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
-from hyper_parallel.tensor.dtensor import DTensor
+from hyper_parallel.tensor.dtensor import DTensor, settled
+from hyper_parallel.tensor.strict import Why
 
 _SYNONYMS = {
     **{name: f"arc{name[1:]}" for name in ("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh")},
@@ -82,6 +83,8 @@ def _two_operands(op: Any, writes: tuple[int, ...]) -> Adapter:
     def adapter(func: Kernel, /, input: Any, other: Any, **kwargs: Any) -> Any:
         if kwargs and kwargs.get("rounding_mode", "") is None:
             del kwargs["rounding_mode"]
+        if writes and isinstance(other, DTensor) and other._spec.layout.pending and other.dtype != input.dtype:
+            other = settled(other, Why(op.op_name, f"{op.op_name} in place may narrow the terms of {other._spec!r}"))
         return dispatch(op, func, (input, other), kwargs, writes)
 
     return adapter
