@@ -5,7 +5,7 @@ from typing import Any
 
 from hyper_parallel.base.framework import Array, Framework
 from hyper_parallel.ops.across import AcrossDims, Dims, ReducesDims
-from hyper_parallel.ops.span import finite, on_filled, skips_nan, widened
+from hyper_parallel.ops.span import finite, on_filled, widened
 from hyper_parallel.tensor.dispatch import Kernel
 from hyper_parallel.tensor.dtensor import DTensor
 
@@ -57,8 +57,6 @@ class Softmax(AcrossDims):
         )
 
         def rescale(terms: Array, own_peak: Array, peak: Array, mass: Array) -> Array:
-            if skips_nan(xp, terms):  # such kernels also give zeros for a row that is masked entirely
-                peak, mass = xp.keep(peak != -math.inf, peak, 0), xp.keep(peak != -math.inf, mass, 1)
             return xp.cast(terms * (xp.local.exp(own_peak - peak) / mass), x._spec.dtype)
 
         return on_filled(name, rescale, [terms, peak, *whole], [x.layout])

@@ -5,7 +5,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.ops import normalization
-from tests.support.frameworks import F, Tensors, floats, nn, ops, to_numpy, torch
+from tests.support.frameworks import F, Tensors, floats, mint, nn, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
 X, IMAGES, LINE = floats(5, 6), floats(3, 6, 2, 3), hp.Layout((4,), ("x",))
@@ -106,3 +106,14 @@ def test_a_plain_batch_updates_a_plain_statistic(fw):
     running = fw(MEAN)
     normalization.track("batch_norm", running, fw(BIAS), 0.5)
     np.testing.assert_allclose(to_numpy(running), (MEAN + BIAS) / 2, rtol=1e-6)
+
+
+def test_mindspore_spellings_that_lack_a_cpu_kernel_match_pytorch():
+    make, whole = Tensors("mindspore"), torch.from_numpy(X)
+    x, functional = make.distribute(X, LINE(None, "x")), mint.nn.functional
+    for found, wanted in (
+        (functional.layer_norm(x, (6,), make(WEIGHT), make(BIAS)), F.layer_norm(whole, (6,)).numpy() * WEIGHT + BIAS),
+        (functional.log_softmax(x, 1), whole.log_softmax(1)),
+        (mint.linalg.vector_norm(x, 3, 1), whole.norm(3, 1)),
+    ):
+        np.testing.assert_allclose(to_numpy(found), wanted, rtol=1e-4, atol=1e-5)

@@ -44,7 +44,14 @@ SAMPLES = [
     Sample("argsort", TIES, numpy=lambda x: (x.argsort(0, "stable"), np.argsort(x, None, "stable")), limit=8),
     Sample("sort_values", X, numpy=lambda x: (np.sort(x, 0), x.sort()), limit=8),
     Sample("kthvalue", X, torch=lambda x: x.kthvalue(2), limit=6),
-    Sample("median_with_index", X, torch=lambda x: x.median(0), limit=6),
+    Sample(
+        "median_with_index",
+        X,
+        torch=lambda x: x.median(0),
+        mindspore=lambda x: ops.median(x, 0),
+        non_finite=False,
+        limit=6,
+    ),
     Sample("nanmedian_with_index", X, torch=lambda x: x.nanmedian(1, True), limit=6),
     Sample("mode", TIES, torch=lambda x: x.mode(), non_finite=False, limit=6),
 ]

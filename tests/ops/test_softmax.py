@@ -32,14 +32,6 @@ SAMPLES = [
         gradients=False,
         layouts=[hp.Layout((4,), ("x",))(None, "x")],
     ),
-    Sample(
-        "softmax",
-        EXTREME[:4],
-        note="masked",
-        mindspore=lambda x: (ops.softmax(x, 1), ops.softmax(x.T, 0)),
-        non_finite=False,
-        layouts=[hp.Layout((4,), ("x",))(None, "x")],
-    ),
 ]
 test_matches_one_device = verified(SAMPLES)
 

@@ -5,6 +5,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.base import tree
+from hyper_parallel.base.errors import FallbackWarning
 from hyper_parallel.tensor.describe import is_tensor
 from tests.support.frameworks import F, Tensors, floats, integers, nn, ops, to_numpy, torch
 
@@ -59,3 +60,25 @@ def test_an_op_along_a_sharded_dim_moves_under_a_twentieth_of_the_tensor(framewo
     assert traced.bytes < 0.05 * data.nbytes
     for found, wanted in zip(results, tree.leaves(call(make(data), make), is_tensor), strict=True):
         np.testing.assert_allclose(to_numpy(found), to_numpy(wanted), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("framework", "call"),
+    [
+        ("numpy", lambda x: np.var(x, 0, np.float16)),
+        ("numpy", lambda x: np.linalg.norm(x, 1)),
+        ("numpy", lambda x: np.sum(x, 0, initial=3)),
+        ("torch", lambda x: x.median()),
+        ("torch", lambda x: torch.norm(x, "nuc")),
+        ("torch", lambda x: F.mse_loss(x, x * 2, weight=x * x)),
+        ("torch", lambda x: F.instance_norm(x.unsqueeze(0), torch.zeros(5), torch.ones(5))),
+        ("mindspore", lambda x: ops.CumSum(exclusive=True)(x, 0)),
+        ("mindspore", lambda x: x.max(axis=0, initial=1.0)),
+        ("mindspore", lambda x: ops.Median(global_median=True)(x)[0]),
+    ],
+)
+def test_a_form_with_no_rule_runs_whole_and_says_so(framework, call):
+    make, data = Tensors(framework), floats(5, 4)
+    with pytest.warns(FallbackWarning):
+        found = call(make.distribute(data, hp.Layout((3,), ("x",))("x", None)))
+    np.testing.assert_allclose(to_numpy(found), to_numpy(call(make(data))), rtol=1e-5)
