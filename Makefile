@@ -25,6 +25,9 @@ lint: $(VENV)/.dev
 conformance: $(VENV)/.dev  ## Compare all of PyTorch's OpInfo database with one device
 	$(BIN)/python -m tests.conformance.opinfo
 
+bench: $(VENV)/.dev  ## Measure against DTensor and hand-written code; ARGS="--write" updates docs/performance.md
+	$(BIN)/python -m benchmarks $(ARGS)
+
 docs: $(VENV)/.dev  ## Rewrite docs/ops.md from the op registry
 	$(BIN)/python ci/ops_doc.py
 

@@ -57,9 +57,11 @@ class CopiedStorage(Storage):
     def after_write(self) -> None:
         self.is_writing = True
         try:
-            super().after_write()
-            if self._write_back is not None:
-                self._write_back()
+            if self._write_back is None:
+                super().after_write()
+            else:
+                self.version += 1
+                self._write_back()  # the write to the base expires every copy that it did not pass through
         finally:
             self.is_writing = False
 

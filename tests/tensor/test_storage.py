@@ -40,6 +40,14 @@ def test_a_write_that_cannot_reach_a_living_base_raises():
     assert view.tolist() == [5, 4, 3, 2, 1]
 
 
+def test_a_write_is_carried_through_a_chain_of_copies():
+    x, reverse = sharded(), reversing_op(True)
+    once = reverse(x)
+    twice = reverse(once[:4])
+    twice += 10
+    assert (x.tolist(), once.tolist()) == ([0, 11, 12, 13, 14], [14, 13, 12, 11, 0])
+
+
 def test_views_of_a_copy_expire_with_it():
     x, reverse = sharded(), reversing_op(True)
     twice = reverse(reverse(x))
