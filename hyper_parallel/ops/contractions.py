@@ -31,7 +31,13 @@ def broadcast_labels(name: str, shape: Sequence[int], labels: Labels, sizes: dic
     return tuple(label if size == sizes[label] else None for size, label in zip(shape, own))
 
 
-class Product(FactorOp):
+class Contraction(FactorOp):
+    """Either operand may move, so the search also weighs the sum that each choice would leave to be settled."""
+
+    prices_own_sums = True
+
+
+class Product(Contraction):
     """Sums over the dims that its result lacks, which leaves a pending sum where they are split."""
 
     def __init__(self, op_name: str, pattern: str = "") -> None:
@@ -56,7 +62,7 @@ class MatMul(Product):
         return contracted([trailing(a.ndim - 2) + left, trailing(b.ndim - 2) + right], batch + rows + columns, batch)
 
 
-class AddedProduct(FactorOp):
+class AddedProduct(Contraction):
     """``beta * input + alpha * product(a, b)``: as the product, and only one term of a pending sum counts `input`."""
 
     pads_empty_shards = True  # PyTorch's addmv does not broadcast `input` when the matrix is empty
@@ -76,7 +82,7 @@ class AddedProduct(FactorOp):
         return signature._replace(inputs=inputs, reduced=signature.reduced if finite else {})
 
 
-class Linear(FactorOp):
+class Linear(Contraction):
     """``linear(input, weight, bias)``: a split of the input features is a pending sum that counts the bias once."""
 
     def signature(self, call: Call) -> Signature:
@@ -103,7 +109,7 @@ class TensorDot(Product):
         return contracted([left, right], tuple(label for label in left + right if isinstance(label, tuple)))
 
 
-class Einsum(FactorOp):
+class Einsum(Contraction):
     """``einsum(equation, *operands)``: a split of a summed label is a pending sum, and a repeated label is whole."""
 
     def signature(self, call: Call) -> Signature:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.base.framework import Array
 from hyper_parallel.layout.layout import Layout
-from hyper_parallel.ops.factor import FactorOp
+from hyper_parallel.ops.contractions import Contraction
 from hyper_parallel.ops.grouped import Grouping, infer_by_groups, propose_by_groups
 from hyper_parallel.ops.notation import Label, Labels, Signature
 from hyper_parallel.tensor.describe import Call
@@ -49,7 +49,7 @@ class Window(NamedTuple):
         return (size + padding - reach - 1) // stride + 1 if stride > 0 else 0
 
 
-class Convolution(FactorOp):
+class Convolution(Contraction):
     """``convolution(input, weight, bias, window, groups)``: batch, channels or whole groups may be split.
 
     A split of the input channels is a pending sum that counts the bias once.

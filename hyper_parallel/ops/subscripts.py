@@ -1,37 +1,24 @@
 """``x[key]`` and ``x[key] = value``: a view for the key's integers and slices, then one op for its tensors."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.base import tree
-from hyper_parallel.base.dtypes import DType
 from hyper_parallel.base.errors import ArgumentError
-from hyper_parallel.base.framework import Framework
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.ops import masks, pointwise, reordering, slicing, views
 from hyper_parallel.ops.indexing import first_picked, index
+from hyper_parallel.ops.keys import Dialect, read_key
 from hyper_parallel.ops.scatter import index_put
 from hyper_parallel.tensor.custom_shard import on_shards
-from hyper_parallel.tensor.describe import is_tensor
 from hyper_parallel.tensor.dispatch import dispatch, run_phases
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.write import assign
 
-_ALL = slice(None)
 _SET = "__setitem__"
-
-
-class Dialect(NamedTuple):
-    """Where the frameworks differ in reading a key."""
-
-    xp: Framework
-    steps_backward: bool = True
-    integers_pick: bool = True  # beside tensors, integers count as tensors and an empty ellipsis as a slice
-    index_types: tuple[str, ...] = ("bool", "int32", "int64")  # empty for all types of integer
 
 
 class _Selection(NamedTuple):
@@ -67,7 +54,7 @@ def set_item(dialect: Dialect, x: Any, key: Any, value: Any) -> Any:
     if _is_one_mask(dialect, tensors):
         [(dim, mask)] = tensors.items()
         value = _shifted(_with_ndim(value, view.ndim - mask.ndim + 1), first, 1, dim)
-        if _dtype(dialect, value) == _dtype(dialect, view) and _put_by_mask(view, mask, dim, value):
+        if dialect.dtype(value) == dialect.dtype(view) and _put_by_mask(view, mask, dim, value):
             return view
         first = dim
     indices, natural = _indices(dialect, tensors)
@@ -77,6 +64,13 @@ def set_item(dialect: Dialect, x: Any, key: Any, value: Any) -> Any:
     return dispatch(index_put, dialect.xp.local.index_put, (view, indices, value, False), {}, (0,))
 
 
+def coordinates(dialect: Dialect, x: Any, key: Any) -> tuple[Any, ...]:
+    """For each dim of `x`, the index of every element of ``x[key]``."""
+    shape = tuple(x.shape)
+    grids = (dialect.beside(x, grid) for grid in np.indices(shape, sparse=True))
+    return tuple(get_item(dialect, views.broadcast_to(grid, shape), key) for grid in grids)
+
+
 def spelled_out(dialect: Dialect, x: Any, tensors: Sequence[Any]) -> tuple[Any, ...]:
     """Indices for the leading dims of `x`, from indices and masks."""
     return _indices(dialect, _selection(dialect._replace(integers_pick=True), x, tuple(tensors)).tensors)[0]
@@ -84,7 +78,7 @@ def spelled_out(dialect: Dialect, x: Any, tensors: Sequence[Any]) -> tuple[Any, 
 
 def native_key(indices: Sequence[Any]) -> tuple[Any, ...]:
     """The key that a framework takes for the `indices` of the ops `index` and `index_put`."""
-    return tuple(_ALL if each is None else each for each in indices)
+    return tuple(slice(None) if each is None else each for each in indices)
 
 
 def nonzero_columns(x: Any) -> tuple[Any, ...]:
@@ -93,96 +87,20 @@ def nonzero_columns(x: Any) -> tuple[Any, ...]:
 
 
 def _selection(dialect: Dialect, x: Any, key: Any) -> _Selection:
-    items = [_item(dialect, x, item) for item in (key if isinstance(key, tuple) else (key,))]
-    shape = tuple(x.shape)
-    spans = [_span(dialect, item) for item in items]
-    spare, ellipses = len(shape) - sum(spans), sum(item is ... for item in items)
-    if spare < 0 or ellipses > 1:
-        raise ArgumentError(f"A tensor of shape {shape} takes {len(shape)} indices and one ellipsis at most.")
-    slices: list[slice] = []
-    backward, integers, new, tensors = [], [], [], {}
-    picking, kept, first = [], 0, None
-    for place, (item, span) in enumerate(zip(items, spans)):
-        source = len(slices)
-        dim, span = source - len(integers) + len(new), spare if item is ... else span
-        slices += [_ALL] * span
-        if item is None:
-            new.append(dim)
-        elif isinstance(item, slice):
-            slices[source], is_backward = _forward(dialect, item, shape[source])
-            backward += [source] * is_backward
-        elif isinstance(item, int):
-            integers.append((source, item))
-        elif item is not ...:
-            _check_mask(dialect, item, shape[source : source + span])
-            tensors[dim] = item
-        if is_tensor(item) or (dialect.integers_pick and isinstance(item, int)):
-            picking.append(place if dialect.integers_pick else kept)
-            first = kept if first is None else first
-        elif not isinstance(item, int):
-            kept += 1 if item is None else span
-    adjoin = bool(picking) and picking[-1] - picking[0] < (len(picking) if dialect.integers_pick else 1)
-    return _Selection(_viewed(x, slices, backward, integers, new), tensors, (first or 0) * adjoin)
-
-
-def _viewed(x: Any, slices: list[slice], backward: list[int], integers: list[tuple[int, int]], new: list[int]) -> Any:
-    if any(each is not _ALL for each in slices):
-        x = slicing.sliced(x, slices)
-    if backward:
-        x = reordering.flip_view(x, tuple(backward))
-    for dim, position in reversed(integers):
+    reading, tensors = read_key(dialect, x, key)
+    if reading.ranges is not None:
+        x = slicing.slice_(x, reading.ranges)
+    if reading.backward:
+        x = reordering.flip_view(x, reading.backward)
+    for dim, position in reading.integers:
         x = slicing.select(x, dim, position)
-    for dim in new:
+    for dim in reading.new:
         x = views.unsqueeze(x, dim)
-    return x
-
-
-def _item(dialect: Dialect, x: Any, item: Any) -> Any:
-    """One item of a key as None, an ellipsis, an int, a slice or a tensor."""
-    if item is None or item is ... or type(item) in (int, slice):
-        return item
-    if isinstance(item, numbers.Integral) and not isinstance(item, bool):
-        return int(item)
-    if isinstance(item, (list, tuple, range)) and not tree.leaves(item, is_dtensor):
-        item = np.asarray(item, None if np.size(item) else np.int64)
-    if isinstance(item, np.ndarray) and item.dtype.kind in "biu":
-        item = dialect.xp.from_numpy(item, x._shards[0] if is_dtensor(x) else x)
-    elif not is_tensor(item) or isinstance(item, np.ndarray):
-        raise ArgumentError(f"A key takes integers, slices, None, an ellipsis, lists and tensors, not {item!r}.")
-    dtype = _dtype(dialect, item)
-    if dtype.name not in (dialect.index_types or (dtype.name,)) or dtype.kind not in ("biu" if item.ndim else "iu"):
-        raise ArgumentError(f"A key takes tensors of integers and boolean masks, not {dtype}{list(item.shape)}.")
-    return item if item.ndim or dialect.integers_pick else int(item)
-
-
-def _dtype(dialect: Dialect, x: Any) -> DType:
-    return x._spec.dtype if isinstance(x, DTensor) else dialect.xp.dtype(x)
+    return _Selection(x, dict(zip(reading.picked, tensors)), reading.first)
 
 
 def _is_mask(dialect: Dialect, item: Any) -> bool:
-    return _dtype(dialect, item).kind == "b"
-
-
-def _span(dialect: Dialect, item: Any) -> int:
-    """How many dims an item addresses, leaving an ellipsis out."""
-    if item is None or item is ...:
-        return 0
-    return 1 if isinstance(item, (int, slice)) or not _is_mask(dialect, item) else int(item.ndim)
-
-
-def _check_mask(dialect: Dialect, item: Any, shape: tuple[int, ...]) -> None:
-    if _is_mask(dialect, item) and tuple(item.shape) != shape:
-        raise ArgumentError(f"A mask of shape {tuple(item.shape)} does not fit dims of shape {shape}.")
-
-
-def _forward(dialect: Dialect, item: slice, size: int) -> tuple[slice, bool]:
-    """The same elements in ascending order, and whether `item` takes them in the other."""
-    chosen = range(*item.indices(size))
-    if chosen.step > 0:
-        return _ALL if len(chosen) == size else slice(chosen.start, max(chosen.stop, chosen.start), chosen.step), False
-    if not dialect.steps_backward:
-        raise ArgumentError(f"{dialect.xp.name} takes only positive steps, but got {item}. Use flip.")
-    return slice(chosen[-1], chosen[0] + 1, -chosen.step) if chosen else slice(0, 0), len(chosen) > 1
+    return dialect.dtype(item).kind == "b"
 
 
 def _is_one_mask(dialect: Dialect, tensors: dict[int, Any]) -> bool:

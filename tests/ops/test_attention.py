@@ -81,3 +81,29 @@ def test_bad_shapes_raise_as_on_one_device(data):
     make = Tensors("torch")
     with pytest.raises(RuntimeError):
         F.scaled_dot_product_attention(make.distribute(data[0], HEADS), *map(make, data[1:]), enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    ("mask", "options"),
+    [
+        (None, {}),
+        (None, {"is_causal": True, "scale": 0.3}),
+        (np.tri(5, k=-1, dtype=bool), {}),
+        (np.where(np.tri(5, k=-1), floats(5, 5), -np.inf).astype(np.float32), {}),
+    ],
+)
+def test_dropout_drops_the_same_weights_in_every_layout(mask, options):
+    make = Tensors("torch")
+    query, key, _ = operands(4, 2, depth=5)
+    data = query, key, np.broadcast_to(np.eye(5, dtype=np.float32), key.shape)  # the result is then the weights
+    options = {**options, "attn_mask": None if mask is None else make(mask), "enable_gqa": True}
+    results = []
+    for layout in (WHOLE, HEADS, SEQUENCE):
+        hp.manual_seed(1)
+        tensors = [make.distribute(x, layout) for x in data]
+        results.append(to_numpy(F.scaled_dot_product_attention(*tensors, dropout_p=0.5, **options)))
+    weights = to_numpy(F.scaled_dot_product_attention(*map(make, data), **options))
+    kept = results[0] != 0
+    assert 0.3 < kept[weights != 0].mean() < 0.7
+    for result in results:
+        np.testing.assert_allclose(result, 2 * weights * kept, atol=1e-5)

@@ -38,7 +38,7 @@ SAMPLES = [
     get("index", "empty ellipsis", lambda: np.s_[:, [0, 2], ..., [3, 0]]),
     get("index", "new dim", lambda a: np.s_[None, 1:, a, None], COLUMNS),
     get("index", "0-d", lambda a: np.s_[:, a], np.array(2)),
-    get("index", "mask and index", lambda m, a: np.s_[m, :, a], ROWS.repeat(2)[:5] > 0, np.array([3, 1])),
+    get("index", "mask and index", lambda m, a: np.s_[m, :, a], np.arange(5) % 3 == 0, np.array([3, 1])),
     get("masked_select", "elements", lambda m: m, integers(5, 3, 4) > 1, limit=12),
     get("masked_select", "inner dims", lambda m: np.s_[1:, m], integers(3, 4) > 1),
     get("masked_select", "apart", lambda m: np.s_[0, :, m], integers(4) > 1),

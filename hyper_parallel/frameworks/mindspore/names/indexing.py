@@ -1,4 +1,4 @@
-"""Subscripts, masks, scatters and index updates in MindSpore."""
+"""Subscripts, masks, pointwise, scatters and index updates in MindSpore."""
 
 import math
 from typing import Any
@@ -10,11 +10,13 @@ from mindspore import Tensor, mint, ops
 from hyper_parallel.frameworks.mindspore import host
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.frameworks.routing import Adapter
-from hyper_parallel.ops import gather, indexing, masks, scatter, subscripts
+from hyper_parallel.ops import gather, indexing, masks, pointwise, scatter, subscripts
+from hyper_parallel.ops.keys import Dialect
 from hyper_parallel.tensor.dispatch import dispatch
 from hyper_parallel.tensor.dtensor import DTensor
+from hyper_parallel.tensor.write import assign
 
-_DIALECT = subscripts.Dialect(FRAMEWORK)
+_DIALECT = Dialect(FRAMEWORK)
 _REDUCTIONS = ("none", "add")  # by MindSpore's numbers
 
 
@@ -22,10 +24,13 @@ def _is_index(index: Any) -> bool:
     return isinstance(index, Tensor) and index.dtype in (ms.int32, ms.int64)
 
 
+def _shard(x: Tensor) -> Tensor:
+    return x._shards[0] if isinstance(x, DTensor) else x
+
+
 def _like(value: Any, x: Tensor) -> Tensor:
     """A number or a list as a tensor of the type and device of `x`."""
-    shard = x._shards[0] if isinstance(x, DTensor) else x
-    return ops.cast(FRAMEWORK.from_numpy(np.array(value), shard), x.dtype)
+    return ops.cast(_DIALECT.beside(x, np.array(value)), x.dtype)
 
 
 # MindSpore's own subscripts by tensors are unsound on CPU for some shapes that shards have. These two fold the indexed
@@ -99,7 +104,14 @@ def _route_get_item(_: Any, x: Tensor, key: Any) -> Any:
 def _route_set_item(_: Any, x: Tensor, key: Any, value: Any) -> None:
     if not isinstance(value, Tensor):
         value = _like(value, x)
-    subscripts.set_item(_DIALECT, x, key, value if value.dtype == x.dtype else ops.cast(value, x.dtype))
+    value = value if value.dtype == x.dtype else ops.cast(value, x.dtype)
+    if not x.ndim or not any(FRAMEWORK.needs_grad(shard) and host.on_host(shard) for shard in map(_shard, (x, value))):
+        subscripts.set_item(_DIALECT, x, key, value)
+        return
+    # On CPU, autograd follows neither a write through a view nor one to a tensor that a view was taken from.
+    arguments = (pointwise.clone(x), subscripts.coordinates(_DIALECT, x, key), value, False)
+    result = pointwise.clone(dispatch(scatter.index_put, _index_put_copy, arguments, {}))
+    assign(x, result, "__setitem__")
 
 
 @ROUTER.route("IndexPut")

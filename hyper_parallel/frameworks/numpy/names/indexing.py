@@ -6,10 +6,11 @@ import numpy as np
 
 from hyper_parallel.frameworks.numpy.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import indexing, masks, pointwise, scatter, subscripts
+from hyper_parallel.ops.keys import Dialect
 from hyper_parallel.tensor.dispatch import dispatch
 from hyper_parallel.tensor.dtensor import DTensor
 
-_DIALECT = subscripts.Dialect(FRAMEWORK, index_types=())
+_DIALECT = Dialect(FRAMEWORK, empty_ellipsis_parts=True, index_types=())
 
 ROUTER.local(indexing.take_along_dim)(np.take_along_axis)
 ROUTER.local(masks.nonzero)(np.argwhere)

@@ -9,9 +9,10 @@ from torch.nn import functional
 from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import gather, indexing, masks, scatter, subscripts
+from hyper_parallel.ops.keys import Dialect
 from hyper_parallel.tensor.dispatch import dispatch
 
-_DIALECT = subscripts.Dialect(FRAMEWORK, steps_backward=False, integers_pick=False)
+_DIALECT = Dialect(FRAMEWORK, steps_backward=False, integers_pick=False)
 
 
 def _is_index(index: Any) -> bool:

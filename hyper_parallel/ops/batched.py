@@ -1,0 +1,58 @@
+"""Functions that treat each item of a batch by itself: pooling, resampling, Fourier transforms, linear algebra."""
+
+from typing import Any, NamedTuple
+
+from hyper_parallel.base.errors import ArgumentError
+from hyper_parallel.layout.axis import names
+from hyper_parallel.layout.entries import Blocked
+from hyper_parallel.ops.factor import FactorOp, padded
+from hyper_parallel.ops.notation import Signature, checked_dim
+from hyper_parallel.tensor.describe import Call
+from hyper_parallel.tensor.dispatch import Kernel, dispatch
+from hyper_parallel.tensor.op import InferResult
+
+
+class Item(NamedTuple):
+    """How many trailing dims make up one item of the input, and of each result."""
+
+    ndim: int
+    results: tuple[int, ...]
+    takes_empty: bool = False  # whether the function accepts a batch of no items
+
+    @classmethod
+    def spanning(cls, name: str, ndim: int, dims: Any) -> "Item":
+        """The item of a function that works along `dims` (one, several, or None for all) and keeps their number."""
+        listed = range(ndim) if dims is None else dims if isinstance(dims, (tuple, list)) else (dims,)
+        count = ndim - min((checked_dim(name, dim, ndim) for dim in listed), default=0)
+        return cls(count, (count,))
+
+
+class Batched(FactorOp):
+    """Pooling, interpolate, FFTs and batched linear algebra: the leading dims may be split, and an item is whole."""
+
+    def signature(self, call: Call) -> Signature:
+        item, x = call[:2]
+        if call.tensors != [x] or x.ndim < item.ndim or not all(x.shape):
+            raise ArgumentError(f"{self.op_name} needs one tensor of {item.ndim} dims or more, but got {call.tensors}.")
+        batch = tuple(range(x.ndim - item.ndim))
+        return Signature([(*batch, *[None] * item.ndim)], [batch])
+
+    def infer_layout(self, cache_values: Call) -> InferResult:
+        """The sizes of an item are left open. They are equal on all ranks, so none has to ask another."""
+        [batch], _ = super().infer_layout(cache_values)
+        entries = [Blocked(names(split.axes), _split=split) if split.axes else None for split in batch.splits]
+        return tuple(batch(*entries, *[None] * ndim) for ndim in cache_values[0].results), batch
+
+    def get_expand_impl(self, func: Kernel, infer_result: InferResult, cache_values: Call) -> Kernel:
+        (item, x), held = cache_values[:2], infer_result[1].local_shape()
+        if not all(held) and not item.takes_empty:
+            func = padded(x.xp, func, "sum", [held] * len(item.results))
+        return lambda _, *args, **kwargs: func(*args, **kwargs)
+
+
+batched = Batched("batched")
+
+
+def for_each(item: Item, func: Kernel, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """``func(x, *args, **kwargs)``, a function of the framework that treats each `item` of `x` by itself."""
+    return dispatch(batched, func, (item, x, *args), kwargs)

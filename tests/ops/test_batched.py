@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+import hyper_parallel as hp
+from tests.support.frameworks import F, Tensors, floats, torch
+from tests.support.samples import Sample, verified
+
+IMAGES = floats(3, 2, 4, 5)
+MATRICES = floats(5, 2, 2, dtype=np.float64) + 5 * np.eye(2)
+
+
+def batched(note, x, **calls):
+    return Sample("batched", x, note=note, limit=6, non_finite=False, **calls)
+
+
+SAMPLES = [
+    batched("avg_pool", IMAGES, torch=lambda x: F.avg_pool2d(x, 2, padding=1)),
+    batched("max_pool", IMAGES, torch=lambda x: F.max_pool2d(x, 2)),
+    batched("indices", IMAGES, torch=lambda x: F.adaptive_max_pool2d(x, 2, return_indices=True)),
+    batched("interpolate", IMAGES, torch=lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear")),
+    batched("fft", IMAGES, numpy=lambda x: np.fft.rfft(x, 6, 2), torch=lambda x: torch.fft.rfft(x, 6, 2)),
+    batched("fft2", IMAGES, numpy=np.fft.fft2, torch=lambda x: torch.fft.irfft2(x)),
+    batched("inv", MATRICES, numpy=np.linalg.inv, torch=lambda x: torch.linalg.inv(x)),
+    batched("slogdet", MATRICES, numpy=np.linalg.slogdet, torch=lambda x: torch.linalg.slogdet(x)),
+    batched("eigh", MATRICES, numpy=np.linalg.eigh, torch=lambda x: torch.linalg.eigh(x), gradients=False),
+]
+test_matches_one_device = verified(SAMPLES)
+
+GRID = hp.Layout((2, 2), ("dp", "tp"))
+
+
+def test_a_sharded_batch_does_not_communicate():
+    x = Tensors("torch").distribute(IMAGES, GRID("dp", "tp", None, None))
+    with hp.trace() as traced:
+        pooled = F.max_pool2d(x, 2)
+    assert not traced.collectives
+    assert pooled.layout == GRID("dp", "tp", None, None).with_shape((3, 2, 2, 2))
+
+
+def test_too_few_dims_raise_as_on_one_device():
+    with pytest.raises(np.linalg.LinAlgError):
+        np.linalg.inv(Tensors("numpy").distribute(floats(4), GRID("dp")))
