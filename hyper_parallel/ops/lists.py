@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.base import tree
 from hyper_parallel.base.errors import ArgumentError
-from hyper_parallel.base.framework import Array, Framework
+from hyper_parallel.base.framework import Array, Framework, framework_of
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.reductions import canonical_reduction
 from hyper_parallel.ops import pointwise
@@ -21,8 +21,9 @@ from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.decision import common_mesh
 from hyper_parallel.tensor.describe import Call, is_tensor
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
-from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved, replicated, settled, whole, wrap
+from hyper_parallel.tensor.dtensor import DTensor, moved, replicated, settled, whole, wrap
 from hyper_parallel.tensor.op import DistributedOp
+from hyper_parallel.tensor.spec import TensorSpec
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.write import after_write, assign, before_write
 
@@ -38,9 +39,12 @@ class _Member(NamedTuple):
 class Foreach(Pointwise):
     """Pointwise for each member. Its tensors move to the layout of the first, and all members run in one kernel."""
 
-    def __init__(self, op_name: str, linearity: Linearity = NONLINEAR) -> None:
+    def __init__(self, op_name: str, linearity: Linearity = NONLINEAR, writes: tuple[int, ...] = ()) -> None:
         super().__init__(op_name)
-        self.linearity = linearity
+        self.linearity, self.writes = linearity, writes
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self._function_in(_framework(tree.leaves(args, is_tensor))), args, kwargs, self.writes)
 
     def run(self, func: Kernel, args: Sequence[Any], kwargs: dict[str, Any], writes: tuple[int, ...] = ()) -> Any:
         """Call the framework's list function. `writes` numbers the lists that it overwrites."""
@@ -66,7 +70,7 @@ class _ListCall:
         args = self.args
         rows = list(zip(*(args[i] for i in self.columns)))
         shared = tree.leaves(([arg for i, arg in enumerate(args) if i not in self.lists], self.kwargs), is_tensor)
-        xp = next(x for row in (*rows, shared) for x in row if isinstance(x, DTensor))._spec.xp
+        xp = _framework(rows[0])
         alone = any(_is_tracked(xp, x) for x in shared)
         members, results = [], {}
         for index, row in enumerate(rows):
@@ -147,57 +151,75 @@ def _result(xp: Framework, shards: list[Array], layout: Layout | None) -> Any:
     return shards[0] if layout is None else wrap(xp, shards, layout)
 
 
+def _framework(tensors: Sequence[Any]) -> Framework:
+    return tensors[0]._spec.xp if isinstance(tensors[0], DTensor) else framework_of(tensors[0])
+
+
 def _is_tracked(xp: Framework, x: Any) -> bool:
     return xp.needs_grad(x._shards[0] if isinstance(x, DTensor) else x)
 
 
 class ForeachNorm(DistributedOp):
-    """Each member's norm stays pending over the axes that shard it, so that one collective can settle them all."""
+    """All norms on a mesh stay pending over the axes that shard any member, so that one collective settles them."""
 
-    def run(self, func: Kernel, tensors: Sequence[Any], order: float, **kwargs: Any) -> list[Any]:
-        """``func(tensors, order)`` for an order that is not negative, outside autograd."""
+    def __call__(self, tensors: Sequence[Any], order: float = 2, **kwargs: Any) -> list[Any]:
+        """The norms, for an order that is not negative, outside autograd."""
         reduction = {0: "sum", math.inf: "max"}.get(order) or canonical_reduction(f"{order:.17f}-norm")
         why = Why(self.op_name, f"{self.op_name} needs its inputs settled")
         tensors = [settled(x, why) if isinstance(x, DTensor) and x.layout.pending else x for x in tensors]
-        xp = next(filter(is_dtensor, tensors))._spec.xp
-        shards = [_never_empty(x) if isinstance(x, DTensor) else [x] for x in tensors]
-        norms = iter(func([shard for each in shards for shard in each], order, **kwargs))
-        layouts = [
-            Layout.of(x.device_mesh, (), [(axis, reduction) for axis in x.layout.sharded_axes])
+        specs = list(dict.fromkeys(x._spec for x in tensors if isinstance(x, DTensor)))
+        xp = _framework(tensors)
+        results = {
+            mesh: Layout.of(mesh, ()).with_partial(_sharding([s for s in specs if s.layout.mesh == mesh]), reduction)
+            for mesh in {spec.layout.mesh for spec in specs}
+        }
+        counted = {spec: _counted(spec.layout, results[spec.layout.mesh]) for spec in specs}
+        shards = [
+            [shard if counts else xp.full((1,), 0, shard) for shard, counts in zip(x._shards, counted[x._spec])]
             if isinstance(x, DTensor)
-            else None
+            else [x]
             for x in tensors
         ]
+        norms = iter(self._function_in(xp)([shard for each in shards for shard in each], order, **kwargs))
+        layouts = [results[x.device_mesh] if isinstance(x, DTensor) else None for x in tensors]
         return [_result(xp, [next(norms) for _ in each], layout) for each, layout in zip(shards, layouts)]
 
 
-def _never_empty(x: DTensor) -> list[Array]:
-    """The shards, with a zero for an empty one, which has no largest element."""
-    if 0 in x._spec.shape:
-        return x._shards
-    return [x._spec.xp.full((1,), 0, shard) if 0 in shard.shape else shard for shard in x._shards]
+def _sharding(specs: Sequence[TensorSpec]) -> list[str]:
+    return sorted({axis.name for spec in specs for axis in spec.layout.sharded_axes})
+
+
+def _counted(layout: Layout, result: Layout) -> list[bool]:
+    """Whether each hosted shard is a term of `result`. A repeat is not, nor an empty one, which has no maximum."""
+    mesh = layout.mesh
+    repeating = mesh.other_axes(layout.sharded_axes + result.replicated_axes)
+    return [
+        not mesh.part(repeating, rank) and (all(layout.local_shape(rank)) or not all(layout.sizes))
+        for rank in hosted(mesh)
+    ] or [False]
 
 
 class Unscale(Foreach):
     """Unscales each member where it lies. One collective then tells all ranks if any of them saw an overflow."""
 
-    def overflowed(self, func: Kernel, tensors: Sequence[Any], flag: Array, inverse_scale: Any) -> Array:
+    def overflowed(self, tensors: Sequence[Any], flag: Array, inverse_scale: Any) -> Array:
         """Unscale `tensors` in place, and return the plain, zeroed `flag` as the kernels of all ranks left it."""
-        self.run(func, (tensors, flag, inverse_scale), {}, (0,))
+        self(tensors, flag, inverse_scale)
         specs = [x._spec for x in tensors if isinstance(x, DTensor)]
         why = Why(self.op_name, "an overflow on one rank must be seen by all", asked=True)
         for root in dict.fromkeys(spec.layout.mesh.root for spec in specs):
             family = [spec for spec in specs if spec.layout.mesh.root == root]
             mesh = common_mesh(family)
-            names = sorted({axis.name for spec in family for axis in spec.layout.sharded_axes})
             if hosted(mesh):
-                layout = Layout.replicated(mesh, flag.shape).with_partial(names, "max")
+                layout = Layout.replicated(mesh, flag.shape).with_partial(_sharding(family), "max")
                 flag = whole(wrap(family[0].xp, [flag] * len(hosted(mesh)), layout), why)
         return flag
 
 
 class UpdateScale(FactorOp):
     """Its tensors have one element each, which every rank needs."""
+
+    writes = (0, 1)
 
     def signature(self, call: Call) -> Signature:
         labels = [(None,) * tensor.ndim for tensor in call.tensors]
@@ -211,17 +233,17 @@ _ELEMENT_NAMES = """
 """
 FOREACH_OPS = [
     *(Foreach(f"_foreach_{name}", getattr(pointwise, name).linearity) for name in _ELEMENT_NAMES.split()),
-    Foreach("_foreach_zero", Linearity(linear_in=(0,), preserves=ANY_REDUCTION)),
-    Foreach("_foreach_copy"),
+    Foreach("_foreach_zero", Linearity(linear_in=(0,), preserves=ANY_REDUCTION), writes=(0,)),
+    Foreach("_foreach_copy", writes=(0,)),
 ]
-FUSED_OPS = {
-    Foreach("_fused_adam_"): (0, 2, 3, 4),
-    Foreach("_fused_adamw_"): (0, 2, 3, 4),
-    Foreach("_fused_adagrad_"): (0, 2),
-    Foreach("_fused_sgd_"): (0, 2),
-}
-"""The optimizers' kernels, with the lists that each writes. They write list 1, the gradients, only to unscale it."""
+FUSED_OPS = [
+    Foreach("_fused_adam_", writes=(0, 2, 3, 4)),
+    Foreach("_fused_adamw_", writes=(0, 2, 3, 4)),
+    Foreach("_fused_adagrad_", writes=(0, 2)),
+    Foreach("_fused_sgd_", writes=(0, 2)),
+]
+"""The optimizers' kernels. They write list 1, the gradients, only to unscale it."""
 
 foreach_norm = ForeachNorm("_foreach_norm")
-unscale = Unscale("_amp_foreach_non_finite_check_and_unscale_")
+unscale = Unscale("_amp_foreach_non_finite_check_and_unscale_", writes=(0,))
 update_scale = UpdateScale("_amp_update_scale_")

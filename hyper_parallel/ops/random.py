@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.base.dtypes import DType
+from hyper_parallel.base.dtypes import DType, dtype_named
 from hyper_parallel.base.errors import ArgumentError, LayoutError
 from hyper_parallel.base.framework import Array, Framework, framework_named, framework_of
 from hyper_parallel.layout.layout import Layout
@@ -22,7 +22,6 @@ from hyper_parallel.ops import counters, pointwise
 from hyper_parallel.ops.counters import Distribution
 from hyper_parallel.ops.pointwise import Pointwise
 from hyper_parallel.tensor.communicate import hosted, share_values
-from hyper_parallel.tensor.dispatch import dispatch
 from hyper_parallel.tensor.dtensor import DTensor, wrap
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.write import assign
@@ -31,6 +30,7 @@ from hyper_parallel.transport.world import current_transport
 
 FRAMEWORK_NAMES = ("numpy", "torch", "mindspore")
 HOST_BLOCK = 2**15  # elements, so that the temporaries stay in the cache
+_CHANCE = dtype_named("float32")
 
 
 class Generator(abc.ABC):
@@ -178,7 +178,8 @@ class Dropout(Pointwise):
     """Multiplies by a mask that depends only on global positions. A pending sum passes through."""
 
 
-_dropout = Dropout("dropout", linear_in=(0,))
+dropped = Dropout("dropout", linear_in=(0,))
+"""``dropped(x, noise)``, for the noise of `dropout_noise`."""
 
 
 def dropout_noise(x: Any, p: float, source: Any = None, dims: int | None = None) -> Any:
@@ -198,10 +199,6 @@ def dropout_noise(x: Any, p: float, source: Any = None, dims: int | None = None)
     return draw(noise, Layout.of(x.device_mesh, splits), x._shards[0], source)
 
 
-def dropped(x: Any, noise: Any) -> Any:
-    return dispatch(_dropout, operator.mul, (x, noise), {})
-
-
 def dropout(x: Any, p: float) -> Any:
     """Zero each element with probability `p`, and scale the others up. Nothing moves."""
     return x if p == 0 else dropped(x, dropout_noise(x, p))
@@ -216,6 +213,3 @@ def bernoulli(x: Any, p: Any, source: Any = None) -> Any:
     chance = pointwise.cast(pointwise.detach(p), _CHANCE)
     drawn = pointwise.lt(draw_like(counters.uniform(0, 1, _CHANCE), x, source, _CHANCE), chance)
     return pointwise.cast(drawn, x._spec.dtype)
-
-
-_CHANCE = DType("float32", "f", 4)

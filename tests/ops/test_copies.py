@@ -35,7 +35,7 @@ def like_in_torch(x):
 
 def new_in_torch(x):
     made = x.new_zeros(5, 3), x.new_ones((2,), dtype=torch.int8), x.new_full([], 3), x.new_zeros(size=(0, 2))
-    return *made, x.new_empty(4).shape, x.new_tensor([1, 2]), x.new_tensor(x, dtype=torch.float64)
+    return *made, x.new_empty(4).shape, x.new_tensor([1, 2])
 
 
 SAMPLES = [
@@ -100,6 +100,7 @@ def test_new_tensors_are_sharded_like_a_tensor_of_their_shape():
     x = Tensors("torch").distribute(floats(5, 3), LINE("x", None))
     assert x.new_zeros(x.shape).layout == torch.zeros_like(x).layout == x.layout
     assert x.new_zeros(5).layout.alias_tensor_map == ("None",)
+    assert x.new_tensor(x, dtype=torch.float64).layout == x.layout
     assert torch.zeros_like(x, requires_grad=True).requires_grad
 
 
@@ -113,7 +114,19 @@ def test_mindspore_calls_that_have_no_kernel_on_cpu():
         (x * 1).zero_(),
     )
     assert [to_numpy(each).tolist() for each in made] == [[value] * 5 for value in (0, 2, 3, 4, 0)]
-    assert made[1].dtype == ms.int32
+    for name in (
+        "bool",
+        "int8",
+        "int64",
+        "uint8",
+        "uint64",
+        "float16",
+        "float64",
+        "bfloat16",
+        "complex64",
+        "complex128",
+    ):
+        assert mint.ones_like(x, dtype=getattr(ms, name)).dtype == getattr(ms, name)
 
 
 def test_bad_shapes_raise_as_on_one_device():

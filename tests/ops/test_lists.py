@@ -9,7 +9,7 @@ from tests.support.samples import Sample, verified
 
 GRID = hp.Layout((2, 2), ("dp", "tp"))
 A, B = floats(5, 3, low=0.1, high=0.9), floats(3, low=0.1, high=0.9)
-OPERANDS = dict.fromkeys("add sub mul div pow clamp_max clamp_min maximum minimum copy".split(), 2)
+OPERANDS = dict.fromkeys(["add", "sub", "mul", "div", "pow", "clamp_max", "clamp_min", "maximum", "minimum", "copy"], 2)
 OPERANDS.update(dict.fromkeys(["addcdiv", "addcmul", "lerp"], 3))
 
 
@@ -68,7 +68,7 @@ STEPS = [
 ]
 SAMPLES = [
     *(
-        Sample(op.op_name, A, B, A[::-1].copy(), torch=both_forms(op.op_name, count), limit=2 * count**2)
+        Sample(op.op_name, A, B, A[::-1].copy(), torch=both_forms(op.op_name, count), limit=2 * count)
         for op in lists.FOREACH_OPS
         for count in [OPERANDS.get(op.op_name.removeprefix("_foreach_"), 1)]
     ),
@@ -143,11 +143,11 @@ def test_optimizer_steps_move_nothing_and_add_no_cache_entries(name, mode):
     assert_same(runs[1], runs[0])
 
 
-@pytest.mark.parametrize("foreach", [True, False])
+@pytest.mark.parametrize("foreach", [True, None])
 @pytest.mark.parametrize("order", [2, 1, np.inf])
 def test_clipping_costs_at_most_one_collective_for_each_axis(order, foreach):
-    runs = []
-    for tensors, grads in zip(members(LAYOUTS[:3] * 2), members(LAYOUTS[:3] * 2, 9)):
+    runs, layouts = [], [*LAYOUTS[:3], GRID("dp", None), GRID(("tp", "dp"), None)]
+    for tensors, grads in zip(members(layouts), members(layouts, 9)):
         params = list(map(torch.nn.Parameter, tensors))
         for param, grad in zip(params, grads):
             param.grad = grad

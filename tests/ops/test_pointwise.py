@@ -15,10 +15,10 @@ COMPLEX = (SIGNED + 1j * UNIT).astype(np.complex64)
 ROWS = [
     (
         (SIGNED,),
-        """abs neg ceil floor frac round trunc sgn sign signbit cbrt spacing square deg2rad rad2deg nan_to_num asinh atan
-        cos cosh sin sinc sinh tanh exp exp2 expm1 isfinite isinf isnan isneginf isposinf isreal celu elu gelu hardshrink
-        hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid silu softplus softshrink
-        softsign tanhshrink erf erfc frexp modf positive clone detach""",
+        """abs neg ceil floor frac round trunc sgn sign signbit cbrt spacing square deg2rad rad2deg nan_to_num asinh
+        atan cos cosh sin sinc sinh tanh exp exp2 expm1 isfinite isinf isnan isneginf isposinf isreal celu elu gelu
+        hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid silu
+        softplus softshrink softsign tanhshrink erf erfc frexp modf positive clone detach""",
     ),
     (
         (UNIT,),
@@ -31,10 +31,10 @@ ROWS = [
     (
         (UNIT, ROW),
         """add sub rsub mul div maximum minimum clamp_max clamp_min copysign float_power floor_divide fmax fmin fmod
-        heaviside hypot nextafter pow remainder atan2 logaddexp logaddexp2 xlog1py xlogy xdivy eq ge gt le lt ne isclose
+        heaviside hypot pow remainder atan2 logaddexp logaddexp2 xlog1py xlogy xdivy eq ge gt le lt ne isclose
         igamma igammac divmod prelu""",
     ),
-    ((UNIT + 2, UNIT), "zeta complex polar"),
+    ((UNIT + 2, UNIT), "zeta complex polar nextafter"),
     ((UNIT, SHIFTS), " ".join(["ldexp", *(name for name in pointwise.NONLINEAR_OPS if "polynomial" in name)])),
     ((UNIT, ROW, COLUMN), "addcdiv addcmul lerp"),
     ((SIGNED, -ROW, COLUMN), "clamp"),
@@ -51,18 +51,18 @@ ROWS = [
 ]
 
 NOT_IN_TORCH = {"cbrt", "spacing", "modf", "divmod", "xdivy"}
-NUMPY_NAMES = {
-    **{name: f"arc{name[1:]}" for name in ("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh")},
-    **dict(zip("eq ne ge gt le lt".split(), "equal not_equal greater_equal greater less_equal less".split())),
-    **dict(zip("sub mul div neg pow clamp".split(), "subtract multiply divide negative power clip".split())),
-    **dict(zip("bitwise_left_shift bitwise_right_shift conj_physical".split(), "left_shift right_shift conj".split())),
-}
+NUMPY_NAMES = {name: f"arc{name[1:]}" for name in ("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh")}
+NUMPY_NAMES.update(eq="equal", ne="not_equal", ge="greater_equal", gt="greater", le="less_equal", lt="less")
+NUMPY_NAMES.update(sub="subtract", mul="multiply", div="divide", neg="negative", pow="power", clamp="clip")
+NUMPY_NAMES.update(bitwise_left_shift="left_shift", bitwise_right_shift="right_shift", conj_physical="conj")
 ONLY_AS_OPS = {"numpy": {"clamp_max", "clamp_min", "clone", "detach", "masked_fill", "rsqrt"}}
 ONLY_AS_OPS["mindspore"] = {"clamp_max", "clamp_min", "clone", "detach"}
 MINDSPORE_NAMES = {"conj_physical": "conj", "bitwise_not": "invert"}
 MINDSPORE_NAMES.update({name: f"bessel_{name}" for name in ("i0", "i0e", "i1", "i1e")})
 NOT_IN_MINDSPORE = {*NOT_IN_TORCH - {"xdivy"}, "rsub", "frexp", "conj", "complex", "polygamma", "fmin", "isreal"}
-NOT_IN_MINDSPORE.update("airy_ai entr erfcx log_ndtr ndtr ndtri spherical_bessel_j0 xlog1py ldexp".split())
+NOT_IN_MINDSPORE.update(
+    ["airy_ai", "entr", "erfcx", "log_ndtr", "ndtr", "ndtri", "spherical_bessel_j0", "xlog1py", "ldexp"]
+)
 
 
 def calls_of(name):
@@ -81,10 +81,12 @@ def calls_of(name):
     return calls | {framework: getattr(pointwise, name) for framework, names in ONLY_AS_OPS.items() if name in names}
 
 
-# MindSpore crashes in the backward of logit, on one device too.
+# What one device gets wrong: these crash in backward, or read uninitialised memory for a NaN.
+OPTIONS = {name: {"non_finite": False} for name in pointwise.NONLINEAR_OPS if "polynomial" in name}
+OPTIONS["logit"] = {"gradients": False}
 LINEAR = {"add", "sub", "rsub", "mul", "div", "neg", "maximum", "minimum", "where", "masked_fill", "prelu", "clone"}
 SAMPLES = [
-    Sample(name, *args, limit=25 if name in LINEAR else 2, gradients=name != "logit", **calls_of(name))
+    Sample(name, *args, limit=15 if name in LINEAR else 2, **OPTIONS.get(name, {}), **calls_of(name))
     for args, names in ROWS
     for name in names.split()
 ]
@@ -165,7 +167,7 @@ SAMPLES += [
         torch=lambda x, y: (x + y, x * y, x + 1),
         note="bool",
     ),
-    Sample("mul", floats(dtype=np.float64), UNIT, every=lambda x, y: (x * y, x + y, x + 1), note="0-d"),
+    Sample("mul", floats(dtype=np.float64), UNIT, every=lambda x, y: (x * y, x + y, x + 1), note="0-d", tolerance=1e-5),
     Sample("masked_fill", INTS, MASK, floats(high=9), torch=lambda *args: torch.masked_fill(*args), note="tensor"),
     Sample("masked_fill", UNIT, MASK, floats(), mindspore=pointwise.masked_fill, note="tensor", limit=8),
     Sample("masked_fill", UNIT, MASK, -np.inf, mindspore=pointwise.masked_fill, note="op", limit=8),

@@ -4,15 +4,29 @@ from typing import Any
 
 from mindspore import Tensor, ops
 
+from hyper_parallel.base.dtypes import dtype_named
+from hyper_parallel.frameworks.mindspore.primitives import NATIVE_DTYPES
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.ops import copies
+
+_NUMBERED = {
+    30: "bool",
+    **{32 + i: f"int{8 << i}" for i in range(4)},
+    **{37 + i: f"uint{8 << i}" for i in range(4)},
+    **{42 + i: f"float{16 << i}" for i in range(3)},
+    45: "bfloat16",
+    48: "complex64",
+    49: "complex128",
+}
 
 ROUTER.local(copies.copy_)(FRAMEWORK.assign)
 
 
 def retyped(x: Tensor, dtype: Any) -> Tensor:
-    """A plain tensor on the device of `x`. Primitives give `dtype` as a type or as a number, and a cast takes both."""
+    """A plain tensor on the device of `x`. Primitives give `dtype` as a type, or as its number."""
+    if isinstance(dtype, int):
+        dtype = NATIVE_DTYPES[dtype_named(_NUMBERED[dtype])]
     return x if dtype is None else ops.cast(FRAMEWORK.full((1,), 0, x), dtype)
 
 

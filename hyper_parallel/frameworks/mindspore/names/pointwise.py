@@ -171,8 +171,8 @@ def _route_masked_fill_in_place(func: Kernel, input: Tensor, mask: Tensor, value
 
 
 @ROUTER.route("EqualExt")
-def _route_equal(_: Kernel, input: Tensor, other: Tensor) -> bool:
-    return input.shape == other.shape and bool(pointwise.eq(input, other).all())
+def _route_equal(_: Kernel, input: Tensor, other: Tensor) -> Any:
+    return pointwise.eq(input, other).all() if input.shape == other.shape else Tensor(False)
 
 
 @ROUTER.route("DeprecatedAllclose")

@@ -34,6 +34,7 @@ class MindSporeGenerator(random.Generator):
 
 
 MindSporeGenerator(FRAMEWORK)
+ROUTER.local(random.dropped)(ms.ops.mul)
 
 
 def _redrawn(func: Any, x: Any, distribution: Distribution, source: tuple[Tensor, ...], valid: bool) -> Any:

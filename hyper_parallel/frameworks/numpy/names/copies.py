@@ -54,6 +54,5 @@ def _route_like(
 
 @ROUTER.route(np.full_like)
 def _route_full_like(_: Kernel, a: DTensor, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
-    return copies.fill_with(
-        np.empty_like(a, *args, **kwargs), fill_value if np.isscalar(fill_value) else _as_tensor(fill_value)
-    )
+    value = fill_value if np.isscalar(fill_value) else _as_tensor(fill_value)
+    return copies.fill_with(np.empty_like(a, *args, **kwargs), value)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.frameworks.numpy.tensor import FRAMEWORK
-from hyper_parallel.ops.random import Generator
+from hyper_parallel.frameworks.numpy.tensor import FRAMEWORK, ROUTER
+from hyper_parallel.ops.random import Generator, dropped
 
 _STATE = np.dtype([("words", "<u4", 624), ("position", "<i8"), ("has_gauss", "<i8"), ("gauss", "<f8")])
 
@@ -26,3 +26,4 @@ class NumpyGenerator(Generator):
 
 
 NumpyGenerator(FRAMEWORK)
+ROUTER.local(dropped)(np.multiply)

@@ -5,12 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _foreach_supported_types as optimizer_types
+from torch.utils._foreach_utils import _foreach_supported_types as clipping_types
 
 from hyper_parallel.frameworks.routing import Adapter
-from hyper_parallel.frameworks.torch.tensor import ROUTER
+from hyper_parallel.frameworks.torch.tensor import ROUTER, TorchDTensor
 from hyper_parallel.ops import lists
 from hyper_parallel.ops.lists import Foreach
-from hyper_parallel.tensor.dispatch import Kernel, dispatch
+from hyper_parallel.tensor.dispatch import Kernel
+
+# By default PyTorch uses its list kernels only for the types that these lists name.
+optimizer_types.append(TorchDTensor)
+clipping_types.append(TorchDTensor)
 
 _OPERAND_NAMES = ("self", "other", "src", "exponent", "tensor1", "tensor2", "tensors1", "weights", "weight")
 _OPERAND_NAMES += ("scalar", "scalars")
@@ -39,9 +45,9 @@ for _op in lists.FOREACH_OPS:
     ROUTER.route(*_keys(f"{_op.op_name}_"))(_foreach(_op, (0,)))
 
 
-def _fused(op: Foreach, written: tuple[int, ...]) -> Adapter:
+def _fused(op: Foreach) -> Adapter:
     def adapter(func: Kernel, /, *args: Any, **kwargs: Any) -> None:
-        op.run(func, args, kwargs, written if kwargs.get("grad_scale") is None else (*written, 1))
+        op.run(func, args, kwargs, op.writes if kwargs.get("grad_scale") is None else (*op.writes, 1))
 
     return adapter
 
@@ -55,17 +61,17 @@ def _fused_out_of_place(name: str, outputs: int) -> Adapter:
     return adapter
 
 
-for _op, _written in lists.FUSED_OPS.items():
-    ROUTER.route(*_keys(_op.op_name))(_fused(_op, _written))
+for _op in lists.FUSED_OPS:
+    ROUTER.route(*_keys(_op.op_name))(_fused(_op))
     if "adagrad" not in _op.op_name:  # whose overloads differ in what they return
-        ROUTER.route(*_keys(_op.op_name[:-1]))(_fused_out_of_place(_op.op_name, max(_written) + 1))
+        ROUTER.route(*_keys(_op.op_name[:-1]))(_fused_out_of_place(_op.op_name, max(_op.writes) + 1))
 
 
 @ROUTER.route(*_keys("_foreach_norm"))
-def _route_norm(func: Kernel, self: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+def _route_norm(_: Kernel, self: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
     if ord < 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in self)):
         return tuple(torch.linalg.vector_norm(x, ord, dtype=dtype) for x in self)
-    return tuple(lists.foreach_norm.run(func, self, ord, dtype=dtype))
+    return tuple(lists.foreach_norm(self, ord, dtype=dtype))
 
 
 @ROUTER.route(*_keys("_foreach_max"))
@@ -74,12 +80,17 @@ def _route_max(_: Kernel, self: Sequence[Tensor]) -> Any:
 
 
 @ROUTER.route(*_keys(lists.unscale.op_name))
-def _route_unscale(func: Kernel, self: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+def _route_unscale(_: Kernel, self: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     flag = torch.zeros(found_inf.shape, dtype=found_inf.dtype, device=found_inf.device)
-    flag = lists.unscale.overflowed(func, self, flag, inv_scale)
+    flag = lists.unscale.overflowed(self, flag, inv_scale)
     found_inf.masked_fill_(flag != 0, 1.0)
 
 
 @ROUTER.route(*_keys(lists.update_scale.op_name))
-def _route_update_scale(func: Kernel, *args: Any) -> Any:
-    return dispatch(lists.update_scale, func, args, {}, (0, 1))
+def _route_update_scale(_: Kernel, *args: Any) -> Any:
+    return lists.update_scale(*args)
+
+
+for _each in (*lists.FOREACH_OPS, *lists.FUSED_OPS, lists.foreach_norm, lists.unscale, lists.update_scale):
+    # An older release may lack a few of these.
+    ROUTER.local(_each)(getattr(torch, _each.op_name, None) or getattr(torch, f"{_each.op_name}_", None))

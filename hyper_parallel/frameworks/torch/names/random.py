@@ -42,6 +42,7 @@ class TorchGenerator(random.Generator):
 
 
 TorchGenerator(FRAMEWORK)
+ROUTER.local(random.dropped)(torch.mul)
 
 
 def _accepts(func: Kernel, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
