@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hyper_parallel.base.dtypes import dtype_named
+from hyper_parallel.base.dtypes import DType, dtype_named
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array, Framework
 from hyper_parallel.layout.axis import Axis, count, names
@@ -27,7 +27,7 @@ def check_agreement(xp: Framework, grads: Sequence[Array], mesh: DeviceMesh, axe
         sketches = share_values(mesh.group(axes), sketches[0], Why("backward", "replicas compare their gradients"))
     table = np.array(sketches)
     # Kernels that add in no fixed order leave replicas a few roundings apart.
-    tolerance = 3e-2 if xp.dtype(grads[0]).itemsize < 4 else 1e-4
+    tolerance = 3e-2 if _is_coarse(xp.dtype(grads[0])) else 1e-4
     if np.isfinite(table).all() and np.ptp(table, axis=0).max() > tolerance * table[:, 0].max():
         raise LayoutError(
             f"The replicas along {', '.join(names(axes))} of a tensor from to_local() or full_tensor() were fed "
@@ -36,10 +36,14 @@ def check_agreement(xp: Framework, grads: Sequence[Array], mesh: DeviceMesh, axe
         )
 
 
+def _is_coarse(dtype: DType) -> bool:
+    return dtype.itemsize < (8 if dtype.kind == "c" else 4)
+
+
 def _sketch(xp: Framework, grad: Array) -> list[float]:
     """The norm of `grad` and two random projections, which differ by about as much as two gradients do."""
-    if xp.dtype(grad).itemsize < 4:
-        grad = xp.cast(grad, dtype_named("float32"))
+    if _is_coarse(xp.dtype(grad)):
+        grad = xp.cast(grad, dtype_named("complex64" if xp.dtype(grad).kind == "c" else "float32"))
     flat = np.ascontiguousarray(xp.to_numpy(grad)).reshape(-1)
     flat, weights = flat.view(flat.real.dtype), _weights()
     rows, rest = divmod(len(flat), _WIDTH)

@@ -28,8 +28,7 @@ def enter(xp: Framework, values: list[Array], layout: Layout, outer: tuple[Axis,
         return [values[pick] for pick in picks]
 
     def backward(grads: list[Array]) -> list[Array]:
-        totals = _summed(xp, grads, layout, outer, why.op)
-        return [totals[picks.index(pick)] for pick in range(len(values))]
+        return leave(xp, _summed(xp, grads, layout, outer, why.op), layout, outer)
 
     return xp.differentiable(lambda inputs: [xp.clone(inputs[pick]) for pick in picks], backward, values)
 
@@ -43,7 +42,8 @@ def leave(xp: Framework, shards: list[Array], layout: Layout, outer: tuple[Axis,
 
     def backward(grads: list[Array]) -> list[Array]:
         check_agreement(xp, grads[:1], layout.mesh, outer)
-        return [xp.divide(grads[pick], count(outer)) for pick in picks]
+        replicas = enter(xp, grads, layout, outer, Why("backward", "a gradient enters the mesh"))
+        return [xp.divide(replica, count(outer)) for replica in replicas]
 
     return xp.differentiable(lambda inputs: [xp.clone(inputs[first]) for first in firsts], backward, shards)
 
@@ -52,6 +52,15 @@ def _summed(xp: Framework, grads: list[Array], layout: Layout, outer: tuple[Axis
     settled = layout.with_pending(())
     plan = plan_move(settled.with_pending((axis, "sum") for axis in outer), settled)
     return move(xp, grads, plan, Why(op, "the gradient of a replicated input is summed", asked=True))
+
+
+def _divided(xp: Framework, grad: Array, divisor: int, second: int) -> Array:
+    """``grad / divisor``. A second derivative crosses the border the other way, and is divided by `second`."""
+    if not xp.needs_grad(grad):
+        return grad if divisor == 1 else xp.divide(grad, divisor)
+    return xp.differentiable(
+        lambda inputs: [xp.divide(inputs[0], divisor)], lambda grads: [_divided(xp, grads[0], second, divisor)], [grad]
+    )[0]
 
 
 def _groups(layout: Layout, outer: tuple[Axis, ...]) -> list[list[int]]:
@@ -81,7 +90,7 @@ def shards_from_user(xp: Framework, values: list[Array], layout: Layout) -> list
 
     def backward(grads: list[Array]) -> list[Array]:
         totals = _summed(xp, grads, layout, outer, "from_local")
-        return [total if share == 1 else xp.divide(total, share) for total, share in zip(totals, shares)]
+        return [_divided(xp, total, share, count(outer)) for total, share in zip(totals, shares)]
 
     return xp.differentiable(lambda inputs: [xp.clone(value) for value in inputs], backward, values)
 
@@ -117,7 +126,7 @@ def local_for_user(tensor: Any, index: int, sum_over: Any = ()) -> Array:
             fed = [member for member in group if grads[member] is not None]
             check_agreement(xp, [grads[member] for member in fed], layout.mesh, outer)
             for member in fed:
-                shared[member] = xp.divide(grads[member], len(fed) if len(grads) > 1 else count(outer))
+                shared[member] = _divided(xp, grads[member], len(fed) if len(grads) > 1 else count(outer), 1)
         return shared
 
     if len(shards) == 1:

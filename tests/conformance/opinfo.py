@@ -76,11 +76,19 @@ def check(op, samples=3):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
-        for number, sample in enumerate(itertools.islice(op.sample_inputs("cpu", torch.float32), samples)):
-            forms = [_values, _gradients, *([_in_place, _into_out] if number == 0 else [])]
+        drawn = (each for each in op.sample_inputs("cpu", torch.float32) if not _has_dropout(op, each))
+        for number, sample in enumerate(itertools.islice(drawn, samples)):
+            writing = [_in_place, _into_out] if op.supports_out else [_in_place]
+            forms = [_values, _gradients, *(writing if number == 0 else ())]
             for form in forms if tree.leaves(_arguments(sample), _is_dense) else ():
                 _check_form(op, sample, form, f"sample {number}, {form.__name__[1:].replace('_', ' ')}", outcome)
     return outcome
+
+
+def _has_dropout(op, sample):
+    if op.name.endswith("multi_head_attention_forward"):
+        return sample.args[9] > 0 and sample.kwargs.get("training", True)
+    return bool(sample.kwargs.get("dropout_p"))
 
 
 def _check_form(op, sample, form, label, outcome):
@@ -128,7 +136,8 @@ def _into_out(op, sample, place):
     plain_args, plain_kwargs = tree.map_leaves(_copied, _arguments(sample), _is_dense)
     out = tree.map_leaves(lambda x: place(torch.zeros_like(x)), op(*plain_args, **plain_kwargs), _is_dense)
     args, kwargs = tree.map_leaves(place, _arguments(sample), _is_dense)
-    return op(*args, **kwargs, out=out), out
+    op(*args, **kwargs, out=out)
+    return out
 
 
 def _gradients(op, sample, place):

@@ -1,6 +1,7 @@
 """What a PyTorch DTensor says about itself, and how its values are read. None of this passes the dispatcher."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -15,6 +16,11 @@ from hyper_parallel.tensor.strict import Why
 
 class Attributes(DTensor):
     """The metadata of the whole tensor, which counts as dense and row-major however its shards are strided."""
+
+    @property
+    def layout(self) -> Any:
+        """The distributed layout. PyTorch's own code means something else by this name, and is told `strided`."""
+        return torch.strided if sys._getframe(1).f_globals.get("__name__", "")[:6] == "torch." else self._spec.layout
 
     @property
     def shape(self) -> torch.Size:

@@ -26,7 +26,7 @@ def add_default_routes() -> None:
 
 def _own_members() -> Iterator[tuple[Any, Adapter]]:
     """``torch.numel(x)`` and ``Tensor.size(x)`` mean the methods that a DTensor defines for itself."""
-    for name in {*vars(Attributes), *vars(autograd.Differentiable), *vars(Copyable)}:
+    for name in {*vars(Attributes), *vars(autograd.Differentiable), *vars(Copyable)} - {"layout"}:
         member = getattr(Tensor, name, None)
         if callable(member):
             for key in filter(callable, (member, getattr(torch, name, None))):
@@ -82,9 +82,7 @@ def _refuse_forward_mode(*_: Any, **__: Any) -> Any:
 
 def _refuse_strided_view(func: Callable[..., Any], tensor: Any, *_: Any, **__: Any) -> Any:
     """These read the memory behind a tensor, which matches its values only if it is no view."""
-    if any(shard._is_view() and shard._base.shape != shard.shape for shard in tensor._shards[:1]) or any(
-        not shard.is_contiguous() for shard in tensor._shards
-    ):
+    if any(shard._is_view() or not shard.is_contiguous() for shard in tensor._shards):
         raise LayoutError(
             f"{func.__name__} depends on how one device would lay out the base of this view. Call it on a clone()."
         )
@@ -98,5 +96,5 @@ def _composites() -> Iterator[tuple[Any, Adapter]]:
     def run_body(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return redispatch(func, (), args, kwargs)  # type: ignore[misc]
 
-    for home in (torch.nn.functional, torch.functional, Tensor) if redispatch else ():
+    for home in (torch.nn.functional, torch.nn.init, torch.functional, Tensor) if redispatch else ():
         yield from ((member, run_body) for member in vars(home).values() if isinstance(member, FunctionType))

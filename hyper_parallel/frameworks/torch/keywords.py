@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
 
 from hyper_parallel.base import tree
 from hyper_parallel.base.callsite import user_frame
@@ -17,13 +18,16 @@ from hyper_parallel.tensor.write import assign
 SHARED = frozenset({"input", "axis", "keepdims", "out", "requires_grad"})
 
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+_HAVE_AN_AXIS = ("per_channel", "per_channel_affine", "per_channel_quantized_tensor", "segment_reduce")
 _INPUT_COMES_LATER = {torch.where, torch.searchsorted}
 _COMPUTE_IN_TYPE_OF_OUT = {torch.sum, torch.nansum, torch.prod, torch.mean, torch.nanmean, torch.cumsum, torch.cumprod}
 
 
 def call_with_keywords(router: Router, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Route a call that has some of the `SHARED` keywords."""
-    if not isinstance(func, FunctionType) and "per_channel" not in func.__name__:  # those have a true `axis`
+    if isinstance(func, (OpOverload, OpOverloadPacket)) or func is torch.Tensor.requires_grad_:
+        return router.call(func, func, args, kwargs)  # their keywords mean whatever they declare
+    if not isinstance(func, FunctionType) and not func.__name__.endswith(_HAVE_AN_AXIS):
         kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
     rest = dict(kwargs)
     if not args and "input" in rest and func not in _INPUT_COMES_LATER:
@@ -37,7 +41,8 @@ def _call_into(router: Router, func: Callable[..., Any], args: tuple[Any, ...], 
     name, outs = router.name_of(func), tree.leaves(out, torch.is_tensor)
     if torch.is_grad_enabled() and any(x.requires_grad for x in tree.leaves((args, rest, outs), torch.is_tensor)):
         raise RuntimeError(f"{name} cannot be differentiated with out=, but an argument requires grad. Drop out=.")
-    if not tree.leaves((args, rest), is_dtensor):  # a factory, perhaps a random one
+    is_factory = not tree.leaves((args, rest), is_dtensor)  # perhaps a random one
+    if is_factory or not all(is_dtensor(x) or router.xp.is_dense(x) for x in outs):
         return fall_back(name, func, args, {**rest, "out": out})
     if func in _COMPUTE_IN_TYPE_OF_OUT and rest.get("dtype") is None:
         rest = {**rest, "dtype": out.dtype}

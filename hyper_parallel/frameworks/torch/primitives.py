@@ -146,6 +146,11 @@ class TorchPrimitives(Framework):
         first, *rest = x.unbind()  # sum() would start from 0.0 and lose the sign of -0.0
         return sum(rest, first)
 
+    def divide(self, x: Array, divisor: int) -> Array:
+        if x.is_complex():  # a complex division turns an infinite part into NaN, and complex32 has none
+            return torch.view_as_complex(torch.view_as_real(x.resolve_conj()) / divisor)
+        return x / divisor
+
     def shares_memory(self, a: Array, b: Array) -> bool:
         return torch._C._is_alias_of(a, b)  # type: ignore[no-any-return]
 

@@ -175,6 +175,7 @@ def test_second_derivatives():
     for first, second in itertools.product(LAYOUTS, (COLUMNS, WHOLE, None)):
         same(penalty, first, second)
     same(accumulated, ROWS)
+    same(lambda x: penalty(*[x.full_tensor() if isinstance(x, hp.DTensor) else x] * 2), ROWS)
 
 
 @everywhere
@@ -217,14 +218,19 @@ def locals_of(x, **options):
 
 @everywhere
 def test_round_trips_through_local_shards():
-    def program(x, fresh):
+    def round_trip(x, fresh):
         if not isinstance(x, hp.DTensor):
-            return score(x.sin()).backward()
+            return x.sin()
         shards = [(x * 1).to_local(rank) for rank in hosted(L.mesh)] if fresh else locals_of(x)
-        return score(hp.DTensor.from_local([shard.sin() for shard in shards], x.layout)).backward()
+        return hp.DTensor.from_local([shard.sin() for shard in shards], x.layout)
+
+    def twice(x, fresh):
+        [grad] = torch.autograd.grad(score(round_trip(x, fresh)), x, create_graph=True)
+        score(grad).backward()
 
     for layout, fresh in itertools.product(LAYOUTS, (False, True)):
-        same(lambda x, fresh=fresh: program(x, fresh), layout)
+        same(lambda x, fresh=fresh: score(round_trip(x, fresh)).backward(), layout)
+        same(lambda x, fresh=fresh: twice(x, fresh), layout)
 
 
 @everywhere

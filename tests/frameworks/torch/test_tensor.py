@@ -105,6 +105,11 @@ def test_a_function_written_in_python_finds_the_rules_of_its_parts(x):
         assert_close(reversed(x.T.redistribute(L(None, "dp"))).full_tensor(), reversed(DATA.T))
 
 
+def test_pytorchs_own_code_takes_it_for_a_strided_tensor(x):
+    assert isinstance(x.layout, hp.Layout)
+    assert_close(torch.masked.sum(x, 0, mask=x > 1).full_tensor(), torch.masked.sum(DATA, 0, mask=DATA > 1))
+
+
 def test_distributing_keeps_what_kind_of_tensor_it_is():
     leaf = DATA.clone().requires_grad_()
     for plain in (DATA, leaf, leaf * 2, nn.Parameter(DATA), nn.Parameter(DATA, requires_grad=False)):

@@ -1,0 +1,42 @@
+"""Sends the commonest method calls straight to the router, since PyTorch takes a microsecond to find the hook."""
+
+from collections.abc import Callable
+from types import MethodDescriptorType
+from typing import Any
+
+from torch import Tensor
+
+from hyper_parallel.frameworks.torch.tensor import ROUTER, TorchDTensor
+
+# The method that PyTorch reports to the hook for each operator.
+_OPERATORS = {
+    **{"__add__": "add", "__sub__": "sub", "__mul__": "mul", "__truediv__": "div", "__matmul__": "matmul"},
+    **{"__iadd__": "add_", "__isub__": "sub_", "__imul__": "mul_"},
+    **{"__radd__": "add", "__rmul__": "mul", "__neg__": "neg"},
+}
+
+
+def add_direct_methods() -> None:
+    """Call once the routes are known. Other kinds of arguments are left to PyTorch's parser, for its checks."""
+    for key in ROUTER.adapters:
+        name = key.__name__ if isinstance(key, MethodDescriptorType) else "_"
+        if not name.startswith("_") and getattr(TorchDTensor, name) is key:
+            setattr(TorchDTensor, name, _direct(key, key, {int, TorchDTensor}))
+    for operator, name in _OPERATORS.items():
+        kinds = {TorchDTensor, Tensor} if name == "matmul" else {TorchDTensor, Tensor, int, float}
+        setattr(TorchDTensor, operator, _direct(getattr(Tensor, operator), getattr(Tensor, name), kinds))
+    getitem, call = Tensor.__getitem__, ROUTER.call
+    TorchDTensor.__getitem__ = lambda *args: call(getitem, getitem, args, {})
+
+
+def _direct(native: Any, key: Any, kinds: set[type]) -> Callable[..., Any]:
+    call = ROUTER.call
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        for arg in args:
+            if kwargs or type(arg) not in kinds:
+                return native(*args, **kwargs)
+        return call(key, key, args, kwargs)
+
+    method.__name__, method.__doc__ = native.__name__, native.__doc__
+    return method
