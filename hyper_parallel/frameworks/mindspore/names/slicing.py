@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from mindspore import Tensor, ops
+from mindspore import Tensor
 
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import slicing
@@ -15,7 +15,7 @@ def _slice(x: Tensor, ranges: tuple[range, ...]) -> Tensor:
     x = FRAMEWORK.read(x, tuple([slice(each.start, each.stop) for each in ranges]))
     for dim, each in enumerate(ranges):
         if each.step > 1 and x.size:
-            x = ops.auto_generate.slice_ext_view_op(x, dim, 0, x.shape[dim], each.step)
+            x = x[(*[slice(None)] * dim, slice(None, None, each.step))]
         elif each.step > 1:
             x = FRAMEWORK.hollow((*x.shape[:dim], len(each), *x.shape[dim + 1 :]), x)
     return x
