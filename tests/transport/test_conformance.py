@@ -17,7 +17,7 @@ from tests.support.conformance import CHECKS, EXHAUSTIVE, check_beyond_2_gib, ch
 from tests.support.frameworks import FRAMEWORKS
 from tests.support.processes import Ranks
 
-MPI, GLOO, MCCL = Ranks(4, "mpiexec"), Ranks(4, "torchrun"), Ranks(4, "msrun")
+MPI, GLOO, MCCL = Ranks(4, "mpiexec", timeout=550), Ranks(4, "torchrun", timeout=550), Ranks(4, "msrun", timeout=550)
 JOBS = {"mpi": MPI, "gloo": GLOO, "mccl": MCCL}
 
 
