@@ -21,7 +21,7 @@ _EXAMPLES = """examples:
   hyper-parallel demo --mesh dp=2,tp=2 --processes
   hyper-parallel demo --mesh tp=5 --prompt "Once upon a time" --new-tokens 30 --json
 
-tp splits the vocabulary, the attention heads and the MLP. dp replicates the model, and gives each replica the prompt."""
+tp splits the vocabulary, the heads and the MLP. dp replicates the model, and each replica gets the prompt."""
 
 
 def register(subparsers: Any) -> None:

@@ -86,6 +86,8 @@ def read_config(folder: Path) -> Config:
         if not isinstance(settings.get(key), int) or settings[key] < 1:
             raise _damaged(path, f"{key} is {settings.get(key)!r}")
     vocabulary, positions, layers, heads, width = (settings[key] for key in keys)
+    if width % heads:
+        raise _damaged(path, "n_head does not divide n_embd")
     inner_width, epsilon = settings.get("n_inner") or 4 * width, float(settings.get("layer_norm_epsilon", 1e-5))
     return Config(vocabulary, positions, layers, heads, width, inner_width, epsilon)
 

@@ -14,6 +14,9 @@ from hyper_parallel.frameworks.mindspore import private
 from hyper_parallel.frameworks.mindspore.guards import Original, holds_dtensor
 from hyper_parallel.frameworks.mindspore.tensor import ROUTER, MindSporeDTensor
 
+_TRACE = 'ms.jit(capture_mode="trace")'
+_BYTECODE = 'ms.jit(capture_mode="bytecode")'
+
 
 class _MetDTensor(LayoutError):
     def __init__(self, how: str) -> None:
@@ -30,10 +33,10 @@ class _Sightings:
         self.seen = False
         self.owners: weakref.WeakSet[Any] = weakref.WeakSet()  # a second call skips the compiler, and sees nothing
 
-    def note(self, _: Any) -> NoReturn:
-        """Stands for `_fields`, which the compilers ask of every value to find named tuples."""
+    def note(self, tensor: Any) -> Any:
+        """Stands for `__parameter__`, which the compilers ask of every value to find Parameters."""
         self.seen = True
-        raise AttributeError("_fields")
+        return super(MindSporeDTensor, tensor).__parameter__
 
     def refuse_if_seen(self, owner: Any, how: str) -> None:
         if self.seen or owner in self.owners:
@@ -81,26 +84,27 @@ def _cell_compile(original: Original, executor: Any, cell: Any, *args: Any, **kw
     return _sightings.watch(lambda: original(executor, cell, *args, **kwargs), cell, "graph mode")
 
 
-def _bytecode_begin(original: Original, context: Any) -> None:
+def _bytecode_begin(original: Original, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if holds_dtensor((args, *kwargs.values())) or any(map(is_sharded, args)):
+        raise _MetDTensor(_BYTECODE)
     _sightings.seen = False
-    original(context)
+    original(args, kwargs)
 
 
 def _bytecode_end(original: Original, context: Any, *error: Any) -> None:
     original(context, *error)
-    _sightings.refuse_if_seen(context, 'ms.jit(capture_mode="bytecode")')
+    _sightings.refuse_if_seen(context, _BYTECODE)
 
 
 def _refuse_in_trace(*_: Any) -> NoReturn:
-    vars(ROUTER).pop("call", None)
     private.abandon_trace()
-    raise _MetDTensor('ms.jit(capture_mode="trace")')
+    raise _MetDTensor(_TRACE)
 
 
 def _trace_begin(original: Original, name: str, *args: Any, **kwargs: Any) -> Any:
     """A trace would record the local ops, and bake in whatever the collectives gave the first time."""
     if holds_dtensor(args):
-        _refuse_in_trace()
+        raise _MetDTensor(_TRACE)
     started = original(name, *args, **kwargs)
     vars(ROUTER)["call"] = _refuse_in_trace
     return started
@@ -112,7 +116,7 @@ def _trace_end(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
-    MindSporeDTensor._fields = property(_sightings.note)
+    MindSporeDTensor.__parameter__ = property(_sightings.note)
     private.around("jit call", _jit_call)
     private.around("jit compile", _jit_compile)
     private.around("cell compile", _cell_compile)

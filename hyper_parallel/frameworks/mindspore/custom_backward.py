@@ -74,7 +74,7 @@ def _recompute(
         given, named = tree.map_leaves(lambda x: alias(x, x._shards), (args, kwargs), is_dtensor)
         return _recomputed_first(block(*given, **named))
 
-    return original(run, False, early_stop, context_fn, save_rng_state=save_rng_state)
+    return original(run, False, False, context_fn, save_rng_state=save_rng_state)
 
 
 def _recomputed_first(result: Any) -> Any:
@@ -107,7 +107,8 @@ def _cell_bprop_result(original: Original, executor: Any, cell: Any, output: Any
 def _custom_function(original: Original, function: type, *args: Any, **kwargs: Any) -> Any:
     if not holds_dtensor((args, *kwargs.values())):
         result = original(function, *args, **kwargs)
-        if not holds_dtensor((result,)):
+        # A DTensor that it made from plain inputs comes back as a bare shell.
+        if not any(x.is_meta or is_dtensor(x) for x in tree.leaves(result, is_array)):
             return result
     raise _unsupported(f"The custom function {function.__name__}")
 

@@ -205,18 +205,23 @@ def _native_positions(op: Any, args: Sequence[Any], position: tuple[Any, ...]) -
     return tensors if op.get_all else [] if op.get_by_list else tensors[:1]
 
 
-def _end_of_forward(original: Original, executor: Any, fn: Any, output: Any, *args: Any, **kwargs: Any) -> None:
-    """MindSpore would start the backward pass from the shell, and find only zeros."""
-    if holds_dtensor((output,)):
-        private.abandon_recording()
-        raise LayoutError(
-            "MindSpore is recording a function that returns a DTensor, though it was given no distributed input or "
-            "weight to differentiate for. Use hp.value_and_grad, without set_grad() or nn.TrainOneStepCell."
-        )
-    original(executor, fn, output, *args, **kwargs)
+def _refuse_recording(seam: str) -> None:
+    """MindSpore would start the backward pass from a shell, or end it at one, and find only zeros."""
+
+    def guard(original: Original, executor: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        if holds_dtensor(args if seam == "backward" else args[:1]):
+            private.abandon_recording()
+            raise LayoutError(
+                "MindSpore cannot differentiate DTensors this way (ms.vjp, set_grad, nn.TrainOneStepCell, or ms.grad "
+                "with no distributed input or weight). Use hp.value_and_grad."
+            )
+        return original(executor, fn, *args, **kwargs)
+
+    private.around(seam, guard)
 
 
 def install() -> None:
     private.around("grad", _native_grad)
     private.around("grad operation", _native_grad)
-    private.around("end of forward", _end_of_forward)
+    _refuse_recording("end of forward")
+    _refuse_recording("backward")

@@ -4,8 +4,10 @@ On CPU, MindSpore drops a write to a strided view without an error, and `asnumpy
 and writes its buffers through their addresses, which is also several times quicker than launching a kernel.
 """
 
+import functools
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
@@ -15,6 +17,19 @@ from hyper_parallel.frameworks.mindspore import private
 
 def on_host(x: Array) -> bool:
     return bool(x.device == "CPU")
+
+
+@functools.cache
+def value_type(dtype: Any) -> np.dtype:
+    """NumPy's element type for one of MindSpore's."""
+    found: np.dtype = Tensor(0, dtype).asnumpy().dtype
+    return found
+
+
+@functools.cache
+def bits_type(dtype: Any) -> np.dtype:
+    """The same, but with unsigned integers for bfloat16, which is not one of NumPy's own."""
+    return np.dtype(np.uint16) if dtype == ms.bfloat16 else value_type(dtype)
 
 
 class _Memory:
@@ -31,11 +46,17 @@ class _Memory:
         }
 
 
-def memory_of(x: Array, dtype: np.dtype) -> np.ndarray:
-    """A writable array that shares the memory of `x`, a tensor on the host whose elements are as wide as `dtype`."""
+def memory_of(x: Array) -> np.ndarray:
+    """A writable array that shares the memory of `x`, a tensor on the host."""
+    dtype = bits_type(x.dtype)
     if x.has_init:
         x.init_data()
     return np.asarray(_Memory(x, dtype)) if x.size else np.empty(x.shape, dtype)
+
+
+def from_bits(array: np.ndarray, like: Array) -> Array:
+    """The opposite, for a contiguous array and the element type of `like`."""
+    return Tensor.from_numpy(array.view(value_type(like.dtype)))
 
 
 def fills_storage(x: Array) -> bool:
@@ -46,5 +67,5 @@ def fills_storage(x: Array) -> bool:
 def without_view(x: Any) -> Any:
     """`x`, or a tensor with the same memory that MindSpore does not know to be a view, where there can be one."""
     if type(x) is Tensor and on_host(x) and x.size and not private.is_tracked(x) and fills_storage(x):
-        return Tensor.from_numpy(x.asnumpy())
+        return from_bits(memory_of(x), x)
     return x

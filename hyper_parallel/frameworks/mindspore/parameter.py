@@ -36,6 +36,9 @@ class DistributedParameter(MindSporeDTensor, Parameter):
     def value(self) -> "DistributedParameter":
         return self
 
+    def init_data(self, layout: Any = None, set_sliced: bool = False) -> "DistributedParameter":
+        return self
+
     def copy(self) -> "DistributedParameter":
         return self.clone()
 
@@ -69,7 +72,9 @@ class DistributedParameter(MindSporeDTensor, Parameter):
 def _local_parameter(shard: Array) -> Parameter:
     """A Parameter with a copy of `shard`, on its device. The constructor alone would bring it to the host."""
     with private.no_grad():
-        return Parameter(FRAMEWORK.blank((1,), shard)).assign_value(FRAMEWORK.clone(shard))
+        own = FRAMEWORK.clone(shard)
+    parameter = Parameter(own)
+    return parameter if parameter.device == own.device else parameter.assign_value(own)
 
 
 def _new(cls: type, source: DTensor) -> DistributedParameter:

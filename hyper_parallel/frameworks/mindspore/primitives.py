@@ -25,8 +25,6 @@ NATIVE_DTYPES = {dtype_named(name): getattr(ms, name) for name in _NAMES}
 DTYPES = {native: dtype for dtype, native in NATIVE_DTYPES.items()}
 """The library's element type for each of MindSpore's."""
 
-_VALUES = {native: Tensor(0, native).asnumpy().dtype for native in DTYPES}
-_BITS = {**_VALUES, ms.bfloat16: np.dtype(np.uint16)}
 _DEVICES = {"cuda": "GPU", "npu": "Ascend"}
 
 
@@ -64,26 +62,25 @@ class MindSporePrimitives(Framework):
 
     def empty(self, shape: Sequence[int], like: Array) -> Array:
         if host.on_host(like):
-            return Tensor.from_numpy(np.empty(shape, _VALUES[like.dtype]))
+            return Tensor.from_numpy(np.empty(shape, host.value_type(like.dtype)))
         return mint.empty(tuple(shape), dtype=like.dtype, device=like.device)
 
     def full(self, shape: Sequence[int], value: complex, like: Array) -> Array:
-        element = np.array(value, np.float32 if like.dtype == ms.bfloat16 else None).astype(_VALUES[like.dtype])
+        element = np.array(value, np.float32 if like.dtype == ms.bfloat16 else None).astype(host.value_type(like.dtype))
         if host.on_host(like):
             return Tensor.from_numpy(np.full(shape, element))
         return self.clone(self.from_numpy(element, like).broadcast_to(tuple(shape)))
 
     def blank(self, shape: Sequence[int], like: Array) -> Array:
-        return Tensor.from_numpy(np.zeros(shape, _BITS[like.dtype]).view(_VALUES[like.dtype]))
+        return host.from_bits(np.zeros(shape, host.bits_type(like.dtype)), like)
 
     def from_numpy(self, array: np.ndarray, like: Array | None = None, dtype: DType | None = None) -> Array:
         array = np.require(array, requirements="CWE")
-        x = Tensor.from_numpy(array if dtype is None else array.view(_VALUES[NATIVE_DTYPES[dtype]]))
+        x = Tensor.from_numpy(array if dtype is None else array.view(host.value_type(NATIVE_DTYPES[dtype])))
         return x if like is None else _on(like.device, x)
 
     def to_numpy(self, x: Array) -> np.ndarray:
-        bits = _BITS[x.dtype]
-        return host.memory_of(x, bits) if host.on_host(x) else x.asnumpy().view(bits)
+        return host.memory_of(x) if host.on_host(x) else x.asnumpy().view(host.bits_type(x.dtype))
 
     def adopt(self, x: Array, copy: bool = False) -> Array:
         if x.has_init:
@@ -95,7 +92,7 @@ class MindSporePrimitives(Framework):
 
     def clone(self, x: Array) -> Array:
         if _is_buffer(x):
-            return Tensor.from_numpy(self.to_numpy(x).copy().view(_VALUES[x.dtype]))
+            return host.from_bits(self.to_numpy(x).copy(), x)
         return (
             private.autograd_node(lambda xs: [self._copy(xs[0])], list, [x])[0]
             if private.is_tracked(x)
@@ -128,7 +125,7 @@ class MindSporePrimitives(Framework):
     def concat(self, arrays: Sequence[Array], dim: int) -> Array:
         first = arrays[0]
         if all(_is_buffer(x) and x.dtype == first.dtype for x in arrays):
-            return Tensor.from_numpy(np.concatenate(list(map(self.to_numpy, arrays)), dim).view(_VALUES[first.dtype]))
+            return host.from_bits(np.concatenate(list(map(self.to_numpy, arrays)), dim), first)
         filled, empty = [x for x in arrays if x.size], [x for x in arrays if not x.size]
         if not filled:
             shape = list(first.shape)
@@ -166,7 +163,7 @@ class MindSporePrimitives(Framework):
     def pack(self, x: Array, pieces: Sequence[Piece]) -> Array:
         if _is_buffer(x):
             flat = framework_named("numpy").pack(self.to_numpy(x), pieces)
-            return Tensor.from_numpy(flat.view(_VALUES[x.dtype]))
+            return host.from_bits(flat, x)
         parts = [self.reshape(self.read(x, piece.where), (piece.size,)) for piece in pieces]
         return self.concat(parts or [self.empty((0,), x)], 0)
 
@@ -228,7 +225,12 @@ class MindSporePrimitives(Framework):
         return private.is_tracked(x)
 
     def autograd_node(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
-        return private.autograd_node(forward, backward, inputs)
+        return private.autograd_node(lambda xs: list(map(self._no_view, forward(xs))), backward, inputs)
+
+    def _no_view(self, x: Array) -> Array:
+        """A view that a custom function returns cannot be written, and drops out of second derivatives."""
+        unviewed = host.without_view(x)
+        return self._copy(x) if unviewed is x else unviewed
 
     def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
         grads = ms.grad(lambda *xs: loss(list(xs)), tuple(range(len(inputs))))(*map(self.clone, inputs))

@@ -31,7 +31,7 @@ check_versions(ms.__version__, np.__version__)
 
 from mindspore.common._grad_function import _Function  # noqa: E402
 from mindspore.graph import api as _api  # noqa: E402
-from mindspore.graph._utils.pijit_context import PIJitCaptureContext  # noqa: E402
+from mindspore.graph._utils import pijit_context  # noqa: E402
 from mindspore.ops.composite import base as _composite  # noqa: E402
 
 # In their packages, functions of the same names hide these modules.
@@ -65,8 +65,7 @@ class _Node(_Function):
         ctx.set_materialize_grads(False)
         if saves:
             ctx.save_for_backward(ms.Tensor(0.0))
-        # Autograd forbids writing to a view that a custom function made, and a reshaped buffer is one.
-        return tuple(output.data for output in forward(list(inputs)))
+        return tuple(forward(list(inputs)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Array) -> tuple[Array, ...]:
@@ -78,7 +77,10 @@ class _Node(_Function):
 def autograd_node(
     forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array], saves: bool = False
 ) -> list[Array]:
-    """A custom function. One that `saves` reads a saved tensor before its backward, which sets off recomputation."""
+    """A custom function, whose outputs must not be views.
+
+    One that `saves` reads a saved tensor before its backward, which sets off recomputation.
+    """
     outputs = _Node.apply(forward, backward, saves, *inputs)
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
@@ -140,13 +142,14 @@ _SEAMS: dict[str, tuple[Any, str]] = {
     "jit call": (_api._JitExecutor, "__call__"),
     "jit compile": (_api._JitExecutor, "compile"),
     "cell compile": (_api._CellGraphExecutor, "compile"),
-    "bytecode begin": (PIJitCaptureContext, "__enter__"),
-    "bytecode end": (PIJitCaptureContext, "__exit__"),
+    "bytecode begin": (pijit_context, "PreJit"),
+    "bytecode end": (pijit_context.PIJitCaptureContext, "__exit__"),
     "trace begin": (_jit_trace, "_jit_trace_begin"),
     "trace end": (_jit_trace, "_jit_trace_end"),
     "grad": (_composite._Grad, "__call__"),
     "grad operation": (_composite.GradOperation, "__call__"),
     "end of forward": (type(_executor), "end_graph"),
+    "backward": (type(_executor), "grad"),
     "cell bprop": (ms.nn.Cell, "_call_custom_bprop"),
     "cell bprop result": (type(_executor), "call_custom_bprop"),
     "recompute": (_recompute, "recompute_without_reentrant"),
@@ -189,9 +192,8 @@ def abandon_recording() -> None:
 
 def abandon_trace() -> None:
     """Likewise for a function under ``jit(capture_mode="trace")``."""
-    _jit_trace._using_trace = False
     _jit_trace._trace_compile_cache.discard(_jit_trace._trace_jit_context.phase)
-    _jit_trace.set_jit_context(None)
+    _jit_trace._jit_trace_end(ms.Tensor(0))
 
 
 def recomputed_block(cell: Any) -> Any:

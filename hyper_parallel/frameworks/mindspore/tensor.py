@@ -15,6 +15,8 @@ from hyper_parallel.frameworks.mindspore.calls import function_for, same_on_all_
 from hyper_parallel.frameworks.mindspore.primitives import NATIVE_DTYPES, MindSporePrimitives
 from hyper_parallel.frameworks.routing import Router
 from hyper_parallel.layout.layout import Layout
+from hyper_parallel.ops.aliasing import strides_of
+from hyper_parallel.ops.dim_map import dense_strides
 from hyper_parallel.tensor.dtensor import DTensor, whole, wrap
 from hyper_parallel.tensor.spec import TensorSpec
 from hyper_parallel.tensor.storage import storage_of
@@ -35,6 +37,7 @@ class MindSporeDTensor(DTensor, Tensor):
     """
 
     __fallback__ = intercept
+    _strides: Any = None  # hides the shell's own attribute of this name
     is_meta = False
 
     @property
@@ -55,9 +58,17 @@ class MindSporeDTensor(DTensor, Tensor):
             assign(self, value, "assign_value")
         return self
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(step * self.itemsize for step in self.stride())
+
+    def stride(self, dim: int | None = None) -> Any:
+        """The strides that this tensor has on one device. Those of the shards would let the ranks disagree."""
+        steps = list(strides_of(self) or dense_strides(self._spec.shape))
+        return steps if dim is None else steps[dim]
+
     def is_contiguous(self) -> bool:
-        """Only a view can be strided. Asking the shards of any other tensor would let the ranks disagree."""
-        return self._storage is None or all(shard.is_contiguous() for shard in self._shards)
+        return strides_of(self) is None
 
     def contiguous(self) -> "MindSporeDTensor":
         return self if self.is_contiguous() else copy_of(self)
@@ -89,6 +100,7 @@ def _rebuilt(arrays: list[Any], dtype: Any, layout: Layout) -> DTensor:
 def alias(tensor: DTensor, shards: list[Array]) -> MindSporeDTensor:
     """Another tensor with the memory of `tensor`, which `shards` share."""
     other = FRAMEWORK.wrap(shards, tensor._spec)
+    other._strides = strides_of(tensor)
     storage_of(tensor).add(other)
     return other
 
@@ -121,7 +133,7 @@ def _refusal(name: str, remedy: str) -> Callable[..., NoReturn]:
 _READERS = ("asnumpy", "item", "_item", "tolist", "get_bytes", "__bool__", "__int__", "__float__", "__index__")
 _REFUSED = {
     "Call it on to_local() or full_tensor().": (
-        *("data_ptr", "storage", "untyped_storage", "storage_offset", "stride", "to_dlpack", "pin_memory"),
+        *("data_ptr", "storage", "untyped_storage", "storage_offset", "to_dlpack", "pin_memory"),
         *("move_to", "to_", "set_", "delete_", "offload", "set_device_address"),
     ),
     "Use astype, which returns a new tensor.": ("set_dtype",),
@@ -159,7 +171,7 @@ class MindSporeFramework(MindSporePrimitives):
             value = distribute(x.init_data().data)
         return Parameter(value, x.name, x.requires_grad, x.layerwise_parallel, x.parallel_optimizer)
 
-    def call_whole(self, call: Callable[[], Any], agree: Callable[[int], int]) -> Any:
+    def call_whole(self, call: Callable[[], Any], agree: Callable[[Any], Any]) -> Any:
         """A random kernel keeps a generator of its own, which cannot be seeded from here. So ranks compare draws."""
 
         def check(name: str, result: Any) -> None:

@@ -1,0 +1,3 @@
+from tests.support.gpt2 import small
+
+__all__ = ["small"]
