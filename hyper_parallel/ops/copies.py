@@ -28,7 +28,7 @@ class Copy(DistributedOp):
             raise NeedsPhases(f"{self.op_name} must bring {source!r} to the layout of {destination!r}.")
         return (destination.layout,), None
 
-    def phases(self, func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    def phases(self, func: Kernel, *args: Any, **kwargs: Any) -> Any:
         destination, source = args
         spec = destination._spec
         if spec.layout.pending or spec.dtype.itemsize < source._spec.dtype.itemsize:
@@ -52,7 +52,7 @@ class Fill(DistributedOp):
             raise NeedsPhases(f"{self.op_name} must count the value once in {layout}.")
         return (layout,), None
 
-    def phases(self, func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    def phases(self, func: Kernel, *args: Any, **kwargs: Any) -> Any:
         x, value = args
         return assign(x, self(full_like(x, 0), value), self.op_name)
 

@@ -25,6 +25,13 @@ Shape = int | Sequence[int]
 Where = Layout | DeviceMesh
 Placements = Sequence[Placement] | None
 
+_DEFAULT_TYPES: dict[Any, str] = {
+    (bool, np.bool_): "bool",
+    numbers.Integral: "int64",
+    numbers.Real: "float32",
+    numbers.Complex: "complex64",
+}
+
 
 def zeros(
     shape: Shape, layout: Where, placements: Placements = None, *, dtype: Any = None, framework: str | None = None
@@ -73,7 +80,8 @@ def arange(
 ) -> DTensor:
     """``arange([start,] stop[, step], layout)``: evenly spaced numbers, by default as int64 or float32."""
     count = next((i for i, arg in enumerate(args) if isinstance(arg, (Layout, DeviceMesh))), len(args))
-    bounds, where = args[:count], [*args[count:], *(arg for arg in (layout, placements) if arg is not None)]
+    bounds = args[:count]
+    where: list[Any] = [*args[count:], *(arg for arg in (layout, placements) if arg is not None)]
     if not 1 <= count <= 3 or not 1 <= len(where) <= 2 or not all(isinstance(arg, numbers.Real) for arg in bounds):
         raise TypeError(f'arange takes 1 to 3 numbers and a layout, as in arange(8, layout("dp")), but got {args}.')
     start, stop, step = (0, *bounds, 1) if count == 1 else (*bounds, 1)[:3]
@@ -120,8 +128,7 @@ def _layout(shape: Shape, layout: Where, placements: Placements = None) -> Layou
 
 
 def _default_type(name: str, value: Any) -> str:
-    kinds = {(bool, np.bool_): "bool", numbers.Integral: "int64", numbers.Real: "float32", numbers.Complex: "complex64"}
-    for kind, default in kinds.items():
+    for kind, default in _DEFAULT_TYPES.items():
         if isinstance(value, kind):
             return default
     raise TypeError(f"{name} takes a shape, a number and a layout, but got {value!r} as the number.")
@@ -129,8 +136,8 @@ def _default_type(name: str, value: Any) -> str:
 
 def _example(dtype: Any, framework: str | None, layout: Layout, default: str = "float32") -> Array:
     """A plain tensor of the wanted framework, element type and device."""
-    owner = type(dtype).__module__.partition(".")[0]
-    owner = owner if owner in ("torch", "mindspore") else None
+    package = type(dtype).__module__.partition(".")[0]
+    owner = package if package in ("torch", "mindspore") else None
     if framework not in (None, *random.FRAMEWORK_NAMES):
         raise ValueError(f"Unknown framework {framework!r}. Use one of {random.FRAMEWORK_NAMES}.")
     if owner and framework not in (None, owner):

@@ -31,7 +31,7 @@ from hyper_parallel.tensor.write import after_write, assign, before_write
 class _Member(NamedTuple):
     """A member that is ready for the kernel."""
 
-    index: int
+    number: int
     layout: Layout | None  # None if all its tensors are plain
     shards: list[list[Array]]  # for each list of tensors, what each hosted rank passes
 
@@ -134,17 +134,17 @@ class _ListCall:
         """One kernel for each hosted rank, and so one in all under a launcher."""
         args = [arg if i in self.lists else self._value(arg) for i, arg in enumerate(self.args)]
         kwargs = {name: self._value(value) for name, value in self.kwargs.items()}
-        outputs: dict[int, list[Array]] = {member.index: [] for member in members}
+        outputs: dict[int, list[Array]] = {member.number: [] for member in members}
         for turn in range(max(len(member.shards[0]) for member in members)):
             present = [member for member in members if turn < len(member.shards[0])]
             for i in set(self.lists).difference(self.columns):
-                args[i] = [self.args[i][member.index] for member in present]
+                args[i] = [self.args[i][member.number] for member in present]
             for place, i in enumerate(self.columns):
                 args[i] = [member.shards[place][turn] for member in present]
             found = self.func(*args, **kwargs)
             for member, output in zip(present, () if self.writes else found):
-                outputs[member.index].append(output)
-        return {} if self.writes else {each.index: _result(xp, outputs[each.index], each.layout) for each in members}
+                outputs[member.number].append(output)
+        return {} if self.writes else {each.number: _result(xp, outputs[each.number], each.layout) for each in members}
 
 
 def _result(xp: Framework, shards: list[Array], layout: Layout | None) -> Any:

@@ -17,7 +17,7 @@ NONLINEAR = Linearity()
 class Pointwise(FactorOp):
     """All tensor arguments broadcast against each other, and are sharded alike where they are not broadcast."""
 
-    _scalars = NUMERIC
+    _scalars: tuple[type, ...] = NUMERIC
     _results = 1
 
     def signature(self, call: Call) -> Signature:

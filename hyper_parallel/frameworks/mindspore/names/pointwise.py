@@ -111,10 +111,10 @@ def _in_place(op: Any) -> Adapter:
 
 
 for _table, _make in ((_ANY_ARGUMENTS, _any_arguments), (_TWO_OPERANDS, _two_operands)):
-    for _op, _names in _rows(_table):
-        ROUTER.route(*_names, *(f"Deprecated{name}" for name in _names))(_make(_op))
-for _op, _names in _rows(_IN_PLACE):
-    ROUTER.route(*(f"Inplace{name}" for name in _names))(_in_place(_op))
+    for _op, _primitives in _rows(_table):
+        ROUTER.route(*_primitives, *(f"Deprecated{name}" for name in _primitives))(_make(_op))
+for _op, _primitives in _rows(_IN_PLACE):
+    ROUTER.route(*(f"Inplace{name}" for name in _primitives))(_in_place(_op))
 
 
 @ROUTER.route("DivMod", "DivMods")

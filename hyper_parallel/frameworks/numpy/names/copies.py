@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.frameworks.numpy.names.pointwise import as_tensor
 from hyper_parallel.frameworks.numpy.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import copies, pointwise, views
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
@@ -19,16 +20,13 @@ def _new_full(x: np.ndarray, shape: tuple[int, ...], value: Any, dtype: Any = No
     return np.full_like(x, value, dtype, shape=shape)
 
 
-def _as_tensor(value: Any) -> Any:
-    return value if isinstance(value, DTensor) else np.asarray(value)
-
-
 @ROUTER.route(np.copyto)
 def _route_copyto(_: Kernel, dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    np.copyto(np.empty(0, dst.dtype), src if np.isscalar(src) else np.empty(0, _as_tensor(src).dtype), casting)
-    source = _as_tensor(src)
+    source = as_tensor(src)
+    probe: Any = src if np.isscalar(src) else np.empty(0, source.dtype)
+    np.copyto(np.empty(0, dst.dtype), probe, casting)
     if where is not True:
-        source = pointwise.where(_as_tensor(where), source.astype(dst.dtype, copy=False), dst)
+        source = pointwise.where(as_tensor(where), source.astype(dst.dtype, copy=False), dst)
     extra = source.ndim - dst.ndim
     if extra > 0 and set(source.shape[:extra]) == {1}:
         source = views.reshape(source, source.shape[extra:])
@@ -37,7 +35,7 @@ def _route_copyto(_: Kernel, dst: Any, src: Any, casting: Any = "same_kind", whe
 
 @ROUTER.route("fill")
 def _route_fill(_: Kernel, a: DTensor, value: Any) -> Any:
-    if _as_tensor(value).ndim:
+    if as_tensor(value).ndim:
         return NotImplemented
     copies.fill_with(a, value)
     return None
@@ -54,5 +52,5 @@ def _route_like(
 
 @ROUTER.route(np.full_like)
 def _route_full_like(_: Kernel, a: DTensor, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
-    value = fill_value if np.isscalar(fill_value) else _as_tensor(fill_value)
+    value = fill_value if np.isscalar(fill_value) else as_tensor(fill_value)
     return copies.fill_with(np.empty_like(a, *args, **kwargs), value)

@@ -51,7 +51,11 @@ _SYNONYMS: dict[str, tuple[Any, ...]] = {
 _NOT_ARRAYS = (DTensor, np.ndarray, np.generic, int, float, complex, str, type, np.dtype, type(None))
 
 
-def as_operand(value: Any) -> Any:
+def as_tensor(value: Any) -> Any:
+    return value if isinstance(value, DTensor) else np.asarray(value)
+
+
+def _as_operand(value: Any) -> Any:
     """A list or another array-like as an array, so that it is sharded with the other operands."""
     return value if isinstance(value, _NOT_ARRAYS) else np.asarray(value)
 
@@ -87,11 +91,11 @@ def _adapter(op: Pointwise) -> Adapter:
     passes_pending = op.linearity != NONLINEAR
 
     def adapter(func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-        args = tuple(map(as_operand, args))
+        args = tuple(map(_as_operand, args))
         if not kwargs:
             return dispatch(op, func, _safe_operands(op, args) if passes_pending else args, kwargs)
         out = kwargs.pop("out", None)  # only beside `where`, which leaves the rest of `out` as it is
-        kwargs = {name: value if name == "signature" else as_operand(value) for name, value in kwargs.items()}
+        kwargs = {name: value if name == "signature" else _as_operand(value) for name, value in kwargs.items()}
         if out is None:
             return dispatch(op, func, args, kwargs)
         outs = out if isinstance(out, tuple) else (out,)
@@ -116,7 +120,7 @@ for _name, _own in {**{name: name for name in _SAME_NAME.split()}, **_RENAMED}.i
     ROUTER.local(_op)(_function)
     ROUTER.route(_function, *_SYNONYMS.get(_name, ()))(_route)
 
-for _name, _function in {
+_LOCALS: dict[str, Kernel] = {
     "cast": FRAMEWORK.cast,
     "clamp_max": np.minimum,
     "clamp_min": np.maximum,
@@ -128,7 +132,8 @@ for _name, _function in {
     "real": np.real,
     "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
     "where": np.where,
-}.items():
+}
+for _name, _function in _LOCALS.items():
     ROUTER.local(getattr(pointwise, _name))(_function)
 
 _where, _nan_to_num = _adapter(pointwise.where), _adapter(pointwise.nan_to_num)
@@ -184,7 +189,7 @@ def _route_allclose(_: Kernel, a: Any, b: Any, *args: Any, **kwargs: Any) -> boo
 
 @ROUTER.route(np.array_equal)
 def _route_array_equal(_: Kernel, a1: Any, a2: Any, equal_nan: bool = False) -> bool:
-    a, b = (x if isinstance(x, DTensor) else np.asarray(x) for x in (a1, a2))
+    a, b = as_tensor(a1), as_tensor(a2)
     if a.shape != b.shape:
         return False
     return bool((((a == b) | ((a != a) & (b != b))) if equal_nan else a == b).all())

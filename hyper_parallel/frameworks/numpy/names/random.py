@@ -22,7 +22,8 @@ class NumpyGenerator(Generator):
         return np.array([state[1:]], _STATE).view(np.uint8)
 
     def set_state(self, state: np.ndarray) -> None:
-        np.random.set_state(("MT19937", *state.view(_STATE)[0]))
+        words, position, has_gauss, gauss = state.view(_STATE)[0]
+        np.random.set_state(("MT19937", words, position, has_gauss, gauss))
 
 
 NumpyGenerator(FRAMEWORK)

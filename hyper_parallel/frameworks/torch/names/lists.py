@@ -18,8 +18,19 @@ from hyper_parallel.tensor.dispatch import Kernel
 optimizer_types.append(TorchDTensor)
 clipping_types.append(TorchDTensor)
 
-_OPERAND_NAMES = ("self", "other", "src", "exponent", "tensor1", "tensor2", "tensors1", "weights", "weight")
-_OPERAND_NAMES += ("scalar", "scalars")
+_OPERAND_NAMES = (
+    "self",
+    "other",
+    "src",
+    "exponent",
+    "tensor1",
+    "tensor2",
+    "tensors1",
+    "weights",
+    "weight",
+    "scalar",
+    "scalars",
+)
 
 
 def _keys(name: str) -> list[Any]:
@@ -92,5 +103,5 @@ def _route_update_scale(_: Kernel, *args: Any) -> Any:
 
 
 for _each in (*lists.FOREACH_OPS, *lists.FUSED_OPS, lists.foreach_norm, lists.unscale, lists.update_scale):
-    # An older release may lack a few of these.
-    ROUTER.local(_each)(getattr(torch, _each.op_name, None) or getattr(torch, f"{_each.op_name}_", None))
+    _function: Any = getattr(torch, _each.op_name, None) or getattr(torch, f"{_each.op_name}_", None)
+    ROUTER.local(_each)(_function)  # None where an older release lacks it

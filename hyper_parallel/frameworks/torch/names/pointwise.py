@@ -13,7 +13,7 @@ from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import pointwise
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
-from hyper_parallel.tensor.dtensor import DTensor, settled
+from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, settled
 from hyper_parallel.tensor.strict import Why
 
 _SYNONYMS = {
@@ -83,7 +83,7 @@ def _two_operands(op: Any, writes: tuple[int, ...]) -> Adapter:
     def adapter(func: Kernel, /, input: Any, other: Any, **kwargs: Any) -> Any:
         if kwargs and kwargs.get("rounding_mode", "") is None:
             del kwargs["rounding_mode"]
-        if writes and isinstance(other, DTensor) and other._spec.layout.pending and other.dtype != input.dtype:
+        if writes and is_dtensor(other) and other._spec.layout.pending and other.dtype != input.dtype:
             other = settled(other, Why(op.op_name, f"{op.op_name} in place may narrow the terms of {other._spec!r}"))
         return dispatch(op, func, (input, other), kwargs, writes)
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK, ROUTER
-from hyper_parallel.ops import counters, random
+from hyper_parallel.ops import copies, counters, random
 from hyper_parallel.ops.counters import Distribution
 from hyper_parallel.tensor.dispatch import Kernel
 from hyper_parallel.tensor.dtensor import DTensor
@@ -104,7 +104,7 @@ ROUTER.route(torch.randint_like)(_like("random_"))
 
 @ROUTER.route(Tensor.bernoulli_)
 def _route_bernoulli_in_place(_: Kernel, x: Tensor, p: Any = 0.5, *, generator: Any = None) -> Any:
-    return x.copy_(random.bernoulli(x, p, generator)) if isinstance(x, DTensor) else NotImplemented
+    return copies.copy_(x, random.bernoulli(x, p, generator)) if isinstance(x, DTensor) else NotImplemented
 
 
 @ROUTER.route(torch.bernoulli, Tensor.bernoulli)
