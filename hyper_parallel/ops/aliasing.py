@@ -48,7 +48,7 @@ class ViewOp(DistributedOp):
 
 def strides_of(x: DTensor) -> Shape | None:
     """The strides that `x` has on one device, or None if it is contiguous there."""
-    return getattr(x, "_whole_strides", None)
+    return x._whole_strides
 
 
 @functools.lru_cache(4096)

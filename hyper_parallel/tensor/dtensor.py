@@ -38,6 +38,7 @@ class DTensor:
     _spec: TensorSpec
     _storage: Storage | None = None  # made when first needed
     _memo: _Memo | None = None
+    _whole_strides: tuple[int, ...] | None = None  # what a view would have on one device, unless it is contiguous
     _exit: Any = None  # the autograd node through which `to_local` hands out simulated replicas
 
     @property

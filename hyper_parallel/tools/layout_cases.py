@@ -105,7 +105,7 @@ def _term(shard: Array, reduction: str, part: int, terms: int) -> Array:
     """One term. Each element's owner rotates; in a sum it holds twice the value, and its neighbour the negative."""
     xp = framework_of(shard)
     dtype, shape = xp.dtype(shard), tuple(shard.shape)
-    if 0 in shape:
+    if 0 in shape or terms == 1:
         return shard
     turn = ((np.arange(np.prod(shape, dtype=int)) + part) % terms).reshape(shape)
     weights = np.select([turn == 0, turn == 1], [2, -1], 0) * (terms if reduction == "avg" else 1)
