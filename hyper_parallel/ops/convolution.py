@@ -87,10 +87,10 @@ class Convolution(Contraction):
         if not grouping or not tensors[1].splits[0].axes:
             return kernel
         xp, convolve = tensors[0].xp, kernel or func
-        held = tensors[1].layout.local_shape()[0] * grouping.count // tensors[1].shape[0]
+        held = tensors[1].layout.local_shape()[0] * grouping.groups // tensors[1].shape[0]
 
         def one_group(shard: Array, size: int, dim: Any) -> Array:
-            shape = [size // grouping.count if each == dim else length for each, length in enumerate(shard.shape)]
+            shape = [size // grouping.groups if each == dim else length for each, length in enumerate(shard.shape)]
             return xp.concat([shard, xp.full(shape, 0, shard)], dim)
 
         def run(x: Array, weight: Array, bias: Array | None, window: Window, _: int) -> Array:

@@ -12,9 +12,9 @@ from hyper_parallel.tensor.op import InferResult
 
 
 class Grouping(NamedTuple):
-    """`count` groups, which lie along one dim of some operands and of the result."""
+    """A number of groups, which lie along one dim of some operands and of the result."""
 
-    count: int
+    groups: int
     dims: Sequence[int | None]  # for each tensor operand
     result_dim: int
     result_size: int
@@ -26,7 +26,7 @@ def infer_by_groups(op: FactorOp, call: Call, grouping: Grouping) -> InferResult
     for tensor, grouped, dim in zip(call.tensors, coarse.tensors, grouping.dims):
         if _by_elements(grouped.layout, dim, tensor.shape) != tensor.layout:
             raise LayoutError(
-                f"{op.op_name} needs dim {dim} split between {grouping.count} groups, but got {tensor!r}."
+                f"{op.op_name} needs dim {dim} split between {grouping.groups} groups, but got {tensor!r}."
             )
     [layout], factors = FactorOp.infer_layout(op, coarse)
     return (_by_elements(layout, grouping.result_dim, [grouping.result_size] * layout.ndim),), factors
@@ -43,7 +43,7 @@ def _by_groups(call: Call, grouping: Grouping) -> Call:
     return call.with_tensors(
         tensor
         if dim is None
-        else tensor.with_layout(tensor.layout.with_dims({dim: _coarsened(tensor.splits[dim], grouping.count)}))
+        else tensor.with_layout(tensor.layout.with_dims({dim: _coarsened(tensor.splits[dim], grouping.groups)}))
         for tensor, dim in zip(call.tensors, grouping.dims)
     )
 

@@ -85,7 +85,9 @@ def _converted(dialect: Dialect, x: Any, item: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _reading(dialect: Dialect, shape: tuple[int, ...], tokens: tuple[Any, ...]) -> Reading:
     ranges = list(map(range, shape))
-    backward, integers, new, picked = [], [], [], []
+    integers: list[tuple[int, int]] = []
+    new: list[int] = []
+    backward, picked = [], []
     source, kept, picking = 0, 0, set()  # `picking` has, for each item that picks, what stands before it
     for place, (token, span) in enumerate(zip(tokens, _spans(shape, tokens))):
         dim = source - len(integers) + len(new)

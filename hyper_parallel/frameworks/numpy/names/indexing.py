@@ -56,7 +56,7 @@ def _route_set_item(_: Any, x: Any, key: Any, value: Any) -> None:
 @ROUTER.route(np.add.at)
 def _route_add_at(_: Any, a: Any, indices: Any, b: Any) -> Any:
     *found, b = (x if isinstance(x, DTensor) else np.asarray(x) for x in (*_items(indices), b))
-    if any(each.dtype.kind not in "iu" for each in found):
+    if not all(_DIALECT.dtype(each).is_integer for each in found):
         return NotImplemented
     dispatch(scatter.index_put, _index_put, (a, tuple(found), b, True), {}, (0,))
     return None
