@@ -1,5 +1,6 @@
 """Losses, as ``op(x, target, reduction, ...)``. A scalar loss comes settled, so that one rank alone can log it."""
 
+import functools
 import math
 from typing import Any
 
@@ -121,7 +122,7 @@ class CrossEntropy(NllLoss):
             rows = span.combine(
                 name,
                 [x, target, weight],
-                lambda *shards: _class_summary(xp, span, *shards, ignore_index, smoothing),
+                functools.partial(_class_summary, xp, span, ignore_index=ignore_index, smoothing=smoothing),
                 (*NO_MASS, 0, 0, 0),
                 lambda *statistics: _merged_losses(xp, *statistics),
                 results=2,
@@ -130,7 +131,7 @@ class CrossEntropy(NllLoss):
         else:
             losses = weights = self(x, target, "none", *rest)
         if target._spec.dtype.kind == "f":
-            return losses, math.prod(losses.shape)
+            return losses, math.prod(losses._spec.shape)
 
         def finish(losses: Array, weights: Array, target: Array, weight: Array) -> tuple[Array, Array]:
             if span.parts > 1:

@@ -102,14 +102,15 @@ _serve_spread(statistics.var, np.var)
 _serve_spread(statistics.std, np.std)
 _serve_scan(scans.cumsum, np.cumsum, np.add)
 _serve_scan(scans.cumprod, np.cumprod, np.multiply)
-for _ufunc, _op in {
+_UFUNC_REDUCTIONS: dict[np.ufunc, Any] = {
     np.add: reductions.sum,
     np.multiply: reductions.prod,
     np.maximum: reductions.amax,
     np.minimum: reductions.amin,
     np.logical_or: reductions.any,
     np.logical_and: reductions.all,
-}.items():
+}
+for _ufunc, _op in _UFUNC_REDUCTIONS.items():
     ROUTER.route(_ufunc.reduce)(functools.partial(_route_reduce, _op))
 
 
