@@ -59,6 +59,8 @@ ONLY_AS_OPS = {"numpy": {"clamp_max", "clamp_min", "clone", "detach", "masked_fi
 ONLY_AS_OPS["mindspore"] = {"clamp_max", "clamp_min", "clone", "detach"}
 MINDSPORE_NAMES = {"conj_physical": "conj", "bitwise_not": "invert"}
 MINDSPORE_NAMES.update({name: f"bessel_{name}" for name in ("i0", "i0e", "i1", "i1e")})
+MINDSPORE_NAMES.update({f"modified_bessel_{name}": f"bessel_{name}" for name in ("k0", "k1")})
+MINDSPORE_NAMES.update({f"scaled_modified_bessel_{name}": f"bessel_{name}e" for name in ("k0", "k1")})
 NOT_IN_MINDSPORE = {*NOT_IN_TORCH - {"xdivy"}, "rsub", "frexp", "conj", "complex", "polygamma", "fmin", "isreal"}
 NOT_IN_MINDSPORE.update(
     ["airy_ai", "entr", "erfcx", "log_ndtr", "ndtr", "ndtri", "spherical_bessel_j0", "xlog1py", "ldexp"]
@@ -72,7 +74,7 @@ def calls_of(name):
     def in_mindspore(*args):
         return getattr(ops, MINDSPORE_NAMES.get(name, name))(*args)
 
-    is_special = "polynomial" in name or "modified" in name
+    is_special = "polynomial" in name or "modified_bessel_i" in name
     calls = {
         "numpy": None if name == "conj" else vars(np).get(NUMPY_NAMES.get(name, name)),
         "torch": None if name in NOT_IN_TORCH else in_torch,

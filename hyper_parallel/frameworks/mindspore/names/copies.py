@@ -16,8 +16,8 @@ _NUMBERED = {
     **{37 + i: f"uint{8 << i}" for i in range(4)},
     **{42 + i: f"float{16 << i}" for i in range(3)},
     45: "bfloat16",
-    48: "complex64",
-    49: "complex128",
+    51: "complex64",
+    52: "complex128",
 }
 
 ROUTER.local(copies.copy_)(FRAMEWORK.assign)

@@ -57,26 +57,29 @@ _IN_PLACE = """
     erfinv Erfinv; relu ReLU; silu SiLU; elu Elu; hardtanh Hardtanh; threshold Threshold
 """
 
-# The local functions. Those of `mint` take scalars best, but on CPU only those of `ops` all have kernels.
-_FROM_MINT = "add sub mul maximum minimum pow remainder where"
-_FROM_OPS = """
-    abs acos acosh addn asin asinh atan atan2 atanh ceil clamp cos cosh div elu erf erfc erfinv exp expm1 floor
-    floor_divide ge gt hardtanh isclose isfinite isinf isnan le log log1p logical_and logical_not logical_or lt ne eq
-    neg reciprocal relu round rsqrt sigmoid sign silu sin sinh sqrt square tan tanh threshold trunc xlogy bitwise_and
-    bitwise_or bitwise_xor
-"""
-for _home, _names in ((mint, _FROM_MINT), (ops, _FROM_OPS)):
-    for _name in _names.split():
-        ROUTER.local(getattr(pointwise, _name))(getattr(_home, _name))
-ROUTER.local(pointwise.clamp_max)(mint.minimum)
-ROUTER.local(pointwise.clamp_min)(mint.maximum)
-ROUTER.local(pointwise.clone)(FRAMEWORK.clone)
-ROUTER.local(pointwise.detach)(ops.stop_gradient)
-
 
 def _rows(table: str) -> list[tuple[Any, list[str]]]:
     rows = [row.split() for line in table.splitlines() for row in line.split(";") if row]
     return [(getattr(pointwise, name), primitives) for name, *primitives in rows]
+
+
+# The local functions. Those of `mint` take scalars best, but on CPU only those of `ops` all have kernels.
+_LOCALS: dict[str, Kernel] = {
+    **{name: getattr(mint, name) for name in ("add", "sub", "mul", "maximum", "minimum", "pow", "remainder", "where")},
+    **{name: getattr(ops, name) for name in ("div", "addn", "prelu", "real", "imag")},
+    **{name: getattr(ops, f"bessel_{name}") for name in ("i0", "i0e", "i1", "i1e")},
+    **{f"modified_bessel_{name}": getattr(ops, f"bessel_{name}") for name in ("k0", "k1")},
+    **{f"scaled_modified_bessel_{name}": getattr(ops, f"bessel_{name}e") for name in ("k0", "k1")},
+    "bitwise_not": ops.invert,
+    "clamp_max": mint.minimum,
+    "clamp_min": mint.maximum,
+    "clone": FRAMEWORK.clone,
+    "complex": ops.Complex(),
+    "conj_physical": ops.conj,
+    "detach": ops.stop_gradient,
+}
+for _name in {*_LOCALS, *(op.op_name for op, _ in _rows(_ANY_ARGUMENTS))} - {"fmin"}:  # which has no CPU kernel
+    ROUTER.local(getattr(pointwise, _name))(_LOCALS.get(_name) or getattr(ops, _name))
 
 
 def _any_arguments(op: Any) -> Adapter:

@@ -18,19 +18,7 @@ from hyper_parallel.tensor.dispatch import Kernel
 optimizer_types.append(TorchDTensor)
 clipping_types.append(TorchDTensor)
 
-_OPERAND_NAMES = (
-    "self",
-    "other",
-    "src",
-    "exponent",
-    "tensor1",
-    "tensor2",
-    "tensors1",
-    "weights",
-    "weight",
-    "scalar",
-    "scalars",
-)
+_OPERAND_NAMES = "self other src exponent tensor1 tensor2 tensors1 weights weight scalar scalars"
 
 
 def _keys(name: str) -> list[Any]:
@@ -43,7 +31,7 @@ def _keys(name: str) -> list[Any]:
 def _foreach(op: Foreach, writes: tuple[int, ...]) -> Adapter:
     def adapter(func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
-            args += tuple(kwargs.pop(name) for name in _OPERAND_NAMES if name in kwargs)
+            args += tuple(kwargs.pop(name) for name in _OPERAND_NAMES.split() if name in kwargs)
         if len(args) == 4 and isinstance(args[3], Tensor):  # addcmul's scalars, one for each member
             return func(*args[:3], args[3].tolist())
         return op.run(func, args, kwargs, writes)
