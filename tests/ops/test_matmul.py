@@ -107,8 +107,10 @@ def test_a_clash_moves_the_small_operand():
 
 def test_an_infinite_scale_is_applied_to_the_whole_sum():
     make = Tensors("torch")
-    a = make.distribute([[3.0, -1.0]], GRID(None, "tp"))
-    assert to_numpy(torch.addmm(make([0.0]), a, make([[1.0], [1.0]]), alpha=np.inf)) == np.inf
+    bias, a, b = make([0.0]), [[3.0, -1.0]], make([[1.0], [1.0]])
+    result = torch.addmm(bias, make.distribute(a, GRID(None, "tp")), b, alpha=np.inf)
+    assert not result.layout.is_partial()
+    np.testing.assert_array_equal(to_numpy(result), to_numpy(torch.addmm(bias, make(a), b, alpha=np.inf)))
 
 
 @pytest.mark.parametrize(
