@@ -1,9 +1,11 @@
 """Parsers for the values that several commands take."""
 
+import math
 import re
 
 from hyper_parallel.layout.mesh import DeviceMesh
 
+_MAX_RANKS = 2**20
 _DEFAULT_NAMES = {1: ("tp",), 2: ("dp", "tp"), 3: ("dp", "sp", "tp")}
 _AXIS = re.compile(r"(?:([A-Za-z_]\w*)=)?([0-9]+)")
 # An x separates sizes when it follows one and does not begin the name of an axis such as x or xy.
@@ -32,6 +34,8 @@ def parse_mesh(text: str) -> DeviceMesh:
         raise _error(text, "only some of its axes have names")
     if not any(names) and len(sizes) not in _DEFAULT_NAMES:
         raise _error(text, f"{len(sizes)} axes need names")
+    if math.prod(sizes) > _MAX_RANKS:
+        raise _error(text, f"it has {math.prod(sizes)} ranks, and the limit is {_MAX_RANKS}")
     return DeviceMesh(sizes, names if all(names) else _DEFAULT_NAMES[len(sizes)])
 
 

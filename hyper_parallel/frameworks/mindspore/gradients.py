@@ -117,13 +117,8 @@ def differentiate(
         return _root(value[0] if has_aux else value, sens)
 
     flat, leaves = shards_of(inputs), shards_of(weights)
-    was_recording = private.is_recording()
-    try:
+    with private.abandoning_on_error():
         found = ms.grad(on_shards, tuple(range(len(flat))) or None, leaves or None)(*flat)
-    except BaseException:
-        if not was_recording:
-            private.abandon_recording()
-        raise
     grads = true_gradients(tree.leaves(found, is_array), [*inputs, *weights])
     by_position = tree.replace_leaves(tuple(args[position] for position in positions), grads, is_array)
     return Result(values[0], by_position, tuple(grads[len(inputs) :]))

@@ -93,11 +93,9 @@ class MindSporePrimitives(Framework):
     def clone(self, x: Array) -> Array:
         if _is_buffer(x):
             return host.from_bits(self.to_numpy(x).copy(), x)
-        return (
-            private.autograd_node(lambda xs: [self._copy(xs[0])], list, [x])[0]
-            if private.is_tracked(x)
-            else self._copy(x)
-        )
+        if private.is_tracked(x):
+            return private.autograd_node(lambda xs: [self._copy(xs[0])], list, [x])[0]
+        return self._copy(x)
 
     def _copy(self, x: Array) -> Array:
         result = self.empty(x.shape, x)
@@ -173,7 +171,8 @@ class MindSporePrimitives(Framework):
         elif not private.is_recording() or not (private.is_tracked(x) or private.is_tracked(value)):
             self.write(x, (), value)
         elif host.fills_storage(x):
-            x.copy_(ops.cast(value, x.dtype))
+            value = ops.cast(value, x.dtype)
+            x.copy_(value if host.fills_storage(value) else self.clone(value))
         else:
             raise LayoutError(
                 "MindSpore cannot differentiate a write to a strided view on CPU. Write to the view's base, or use "
@@ -233,5 +232,6 @@ class MindSporePrimitives(Framework):
         return self._copy(x) if unviewed is x else unviewed
 
     def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
-        grads = ms.grad(lambda *xs: loss(list(xs)), tuple(range(len(inputs))))(*map(self.clone, inputs))
+        with private.abandoning_on_error():
+            grads = ms.grad(lambda *xs: loss(list(xs)), tuple(range(len(inputs))))(*map(self.clone, inputs))
         return list(grads) if isinstance(grads, tuple) else [grads]

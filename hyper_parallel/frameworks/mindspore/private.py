@@ -1,9 +1,10 @@
 """Every use of MindSpore's private API, and the check that this release has it."""
 
+import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mindspore as ms
@@ -138,7 +139,7 @@ _SEAMS: dict[str, tuple[Any, str]] = {
     "getitem": (ms.Tensor, "__getitem__"),
     "setitem": (ms.Tensor, "__setitem__"),
     "constructor": (sys.modules[ms.Tensor.__module__], "_init"),
-    "assign value": (ms.Tensor, "assign_value"),
+    "assign value": (ms.Tensor, "assign_value_cpp"),
     "jit call": (_api._JitExecutor, "__call__"),
     "jit compile": (_api._JitExecutor, "compile"),
     "cell compile": (_api._CellGraphExecutor, "compile"),
@@ -190,8 +191,20 @@ def abandon_recording() -> None:
     _executor.set_grad_flag(False)
 
 
+@contextlib.contextmanager
+def abandoning_on_error() -> Iterator[None]:
+    """For a block that takes gradients. If it is nested in another, that one decides what an error means."""
+    is_nested = is_recording()
+    try:
+        yield
+    except BaseException:
+        if not is_nested:
+            abandon_recording()
+        raise
+
+
 def abandon_trace() -> None:
-    """Likewise for a function under ``jit(capture_mode="trace")``."""
+    """Close and forget the graph of a function that is about to raise under ``jit(capture_mode="trace")``."""
     _jit_trace._trace_compile_cache.discard(_jit_trace._trace_jit_context.phase)
     _jit_trace._jit_trace_end(ms.Tensor(0))
 

@@ -37,7 +37,6 @@ class MindSporeDTensor(DTensor, Tensor):
     """
 
     __fallback__ = intercept
-    _strides: Any = None  # hides the shell's own attribute of this name
     is_meta = False
 
     @property
@@ -57,6 +56,8 @@ class MindSporeDTensor(DTensor, Tensor):
         with private.no_grad():
             assign(self, value, "assign_value")
         return self
+
+    assign_value_cpp = assign_value
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -100,7 +101,7 @@ def _rebuilt(arrays: list[Any], dtype: Any, layout: Layout) -> DTensor:
 def alias(tensor: DTensor, shards: list[Array]) -> MindSporeDTensor:
     """Another tensor with the memory of `tensor`, which `shards` share."""
     other = FRAMEWORK.wrap(shards, tensor._spec)
-    other._strides = strides_of(tensor)
+    other._whole_strides = strides_of(tensor)
     storage_of(tensor).add(other)
     return other
 
