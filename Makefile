@@ -11,7 +11,7 @@ demo: $(VENV)/.demo  ## Run distilgpt2 sharded on MindSpore; pass flags with ARG
 
 test: lint  ## Lint, then run the tests under the coverage gate
 	$(COVERAGE) erase
-	$(COVERAGE) run -m pytest -n 2 --dist worksteal -q
+	$(COVERAGE) run -m pytest -n 2 --dist loadfile -q
 	$(COVERAGE) combine -q
 	$(COVERAGE) json -q -o .coverage.json
 	$(BIN)/python ci/coverage_gate.py .coverage.json

@@ -173,9 +173,12 @@ class _ValueCheck:
 
     def _works_locally(self, case: Case, expected: list[Any]) -> bool:
         """Whether the plain function on the shards of a 1-D mesh gives replicas, shards or terms of the results."""
-        mesh = next(filter(None, case)).mesh
-        if mesh.ndim > 1 or not expected or not self._subject.xp.accepts_empty:
-            return False  # a framework that is fragile on odd shards may abort the process instead of raising
+        shaped = [layout.with_shape(x.shape) for layout, x in zip(case, self._values) if layout is not None]
+        mesh = shaped[0].mesh
+        if mesh.ndim > 1 or not expected:
+            return False
+        if not self._subject.xp.accepts_empty or not all(layout.local_sizes().all() for layout in shaped):
+            return False  # on shards that no rule would give them, kernels may abort the process instead of raising
         inputs = self._subject.inputs(self._values, case)
         try:
             by_rank = [
