@@ -20,6 +20,7 @@ _EXAMPLES = """examples:
   hyper-parallel demo --mesh dp=2,tp=2       generate text with a sharded GPT-2
   hyper-parallel run -n 4 train.py --lr 0.1  run a script on four local ranks
   hyper-parallel export checkpoint/ model/   write a checkpoint as whole tensors
+  hyper-parallel info                        see which frameworks and engines are installed
 
 `hyper-parallel COMMAND --help` describes a command. HYPER_PARALLEL_DEBUG=1 adds the traceback to an error."""
 

@@ -27,7 +27,7 @@ class Faults:
         self.rank = rank
         if self._pid is None:
             self._pid, self._excepthook = os.getpid(), sys.excepthook
-            sys.excepthook, sys.exit = self._on_exception, _exit  # type: ignore[assignment]
+            sys.excepthook, sys.exit = self._on_exception, _exit
 
     @property
     def in_rank(self) -> bool:

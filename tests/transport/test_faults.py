@@ -5,10 +5,13 @@ Ranks that do not fail sleep far longer than a test may take, so a job that ends
 
 import contextlib
 import os
+import runpy
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -167,3 +170,27 @@ def test_a_missing_engine_is_named(monkeypatch):
     monkeypatch.setattr(launching.shutil, "which", lambda *_, **__: None)
     with pytest.raises(LaunchError, match=r"needs mpiexec\.gforker.*hyper_parallel\[mpi\]"):
         launching.launch(2, ["-c", ""])
+
+
+def test_a_keeper_reports_its_rank_and_ends_the_job_when_the_launcher_is_gone(monkeypatch):
+    killed, (ours, theirs), threads = threading.Event(), socket.socketpair(), set(threading.enumerate())
+    monkeypatch.setattr(os, "killpg", lambda *_: killed.set())
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setenv("PMI_RANK", "5")
+    monkeypatch.setattr(sys, "argv", ["keeper", str(theirs.fileno()), "1", "2", "sh", "-c", "exit 3"])
+    try:
+        runpy.run_module("hyper_parallel.transport.keeper", run_name="__main__")
+        assert ours.recv(100) == b"5 3\n" and not killed.is_set()
+    finally:
+        ours.close()
+        for thread in set(threading.enumerate()) - threads:
+            thread.join()  # the real killpg must not come back while the keeper's thread lives
+        theirs.close()
+        monkeypatch.undo()
+    assert killed.is_set()
+
+
+def test_a_failure_under_torchrun_names_the_rank(script):
+    job = script("rank, x = start()\nif rank == 1: 1 / 0\ntime.sleep(900)")
+    status, output = run_script(2, [job], "torchrun")
+    assert status != 0 and "Rank 1 failed:\nTraceback" in output and "ZeroDivisionError" in output

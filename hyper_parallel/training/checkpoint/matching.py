@@ -59,7 +59,7 @@ class Match:
     def _paired(self, node: Any, name: str, owner: Any = None) -> Build:
         if is_stateful(node):
             return self._stateful(node, name)
-        saved = self._saved.get(name, (None, None))[1]
+        saved: Any = self._saved.get(name, (None, None))[1]
         if optimizers.is_optimizer_state(node) and optimizers.is_optimizer_state(saved):
             return self._optimizer(node, name, saved, owner)
         if isinstance(node, CONTAINERS) and not (name in self._saved and _is_replaced(node, saved)):

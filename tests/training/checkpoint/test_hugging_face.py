@@ -79,7 +79,7 @@ def test_export_chooses_a_part_and_a_config(tmp_path, capsys):
     np.testing.assert_array_equal(load_file(out / "model.safetensors")["w"], floats(3))
     export(saved, tmp_path / "again", config=out / "config.json")
     assert json.loads((tmp_path / "again" / "config.json").read_text()) == {"n_layer": 2}
-    with pytest.raises(CheckpointError, match="no tensors under 'net'. Its keys are 'model', 'ema', 'config'"):
+    with pytest.raises(CheckpointError, match=r"no tensors under 'net'\. Its keys are 'model', 'ema', 'config'"):
         export(saved, out, key="net")
     with pytest.raises(CheckpointError, match="holds a checkpoint"):
         export(saved, saved)

@@ -1,11 +1,11 @@
-"""A fresh PyTorch optimizer gets its state in its parameters' layouts, and training goes on as if never stopped."""
+"""A fresh optimizer gets its state in its parameters' layouts, and training goes on as if never stopped."""
 
 import numpy as np
 import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.training.checkpoint import CheckpointError, load, save
-from tests.support.frameworks import floats, to_numpy, torch
+from tests.support.frameworks import floats, ms, nn, to_numpy, torch
 
 GRID = hp.Layout((2, 2), ("dp", "tp"))
 SHAPES = {"first": (5, 5), "bias": (5,), "second": (5, 5), "scale": ()}
@@ -82,3 +82,23 @@ def test_an_optimizer_that_does_not_fit_is_named(tmp_path):
         load({"optimizer": made("tp", order=("first",))[1]}, tmp_path / "used")
     with pytest.raises(CheckpointError, match="pass the optimizer itself"):
         load({"optimizer": made("tp")[1].state_dict()}, tmp_path / "used")
+
+
+@pytest.mark.filterwarnings("ignore::hyper_parallel.FallbackWarning")  # how the step runs is not the subject
+def test_a_mindspore_optimizer_resumes_on_another_layout(tmp_path):
+    def made(spec):
+        cell = nn.Dense(5, 3, weight_init=ms.Tensor(floats(3, 5)), bias_init="zeros")
+        hp.shard_module(cell, GRID.mesh, {"weight": spec})
+        return {"model": cell, "optimizer": nn.Adam(cell.trainable_params(), 0.1)}
+
+    def stepped(state):
+        cell, x = state["model"], ms.Tensor(floats(4, 5))
+        _, grads = hp.value_and_grad(lambda: (cell(x) ** 2).sum(), cell.trainable_params())()
+        state["optimizer"](grads)
+        return to_numpy(cell.weight)
+
+    old, new = made(("dp", None)), made((None, "tp"))
+    stepped(old)
+    save(old, tmp_path)
+    load(new, tmp_path)
+    np.testing.assert_allclose(stepped(new), stepped(old), rtol=1e-5)
