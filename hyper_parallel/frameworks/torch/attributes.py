@@ -85,7 +85,7 @@ class Attributes(DTensor):
         return format(_readable(self, "format"), spec) if spec or not self._spec.ndim else repr(self)
 
     def __contains__(self, element: Any) -> bool:
-        return bool((self == element).any())  # type: ignore[attr-defined]
+        return bool((self == element).any())
 
     def _checked(self, dim: int) -> int:
         if not -self._spec.ndim <= dim < self._spec.ndim:

@@ -27,7 +27,7 @@ class Differentiable(DTensor):
 
     @property
     def requires_grad(self) -> bool:
-        return self._shards[0].requires_grad  # type: ignore[no-any-return]
+        return self._shards[0].requires_grad
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
@@ -44,7 +44,7 @@ class Differentiable(DTensor):
 
     @property
     def is_leaf(self) -> bool:
-        return self._shards[0].is_leaf  # type: ignore[no-any-return]
+        return self._shards[0].is_leaf
 
     @property
     def grad_fn(self) -> Any:
@@ -53,7 +53,7 @@ class Differentiable(DTensor):
 
     @property
     def retains_grad(self) -> bool:
-        return self._shards[0].retains_grad  # type: ignore[no-any-return]
+        return self._shards[0].retains_grad
 
     def retain_grad(self) -> None:
         self._shards[0].retain_grad()  # refuses a tensor that requires no gradient
@@ -191,7 +191,7 @@ def _seeded(outputs: Sequence[Any], gradients: Any) -> tuple[list[Any], list[Any
     roots, seeds = [], []
     for output, gradient in zip(outputs, gradients):
         if not isinstance(output, DTensor):
-            seeds.append(gradient.full_tensor() if isinstance(gradient, DTensor) else gradient)  # type: ignore[attr-defined]
+            seeds.append(gradient.full_tensor() if isinstance(gradient, DTensor) else gradient)
         else:
             if any(reduction not in ("sum", "avg") for _, reduction in output.layout.pending):
                 with torch.enable_grad():

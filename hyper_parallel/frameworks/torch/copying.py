@@ -67,7 +67,7 @@ def _dressed(tensor: Any, requires_grad: bool, extras: dict[str, Any]) -> Any:
 
 def _layout_as_tuples(layout: Layout) -> tuple[Any, ...]:
     meshes = [(m.shape, m.mesh_dim_names, m.rank_list, m.device_type) for m in (layout.mesh.root, layout.mesh)]
-    return _untyped((*meshes, layout.splits, layout.pending))  # type: ignore[no-any-return]
+    return _untyped((*meshes, layout.splits, layout.pending))
 
 
 def _untyped(value: Any) -> Any:

@@ -77,7 +77,7 @@ def hooks_of(tensor: DTensor) -> Hooks:
     """The hooks of a tensor that is no leaf."""
     first = tensor._shards[0]
     junction, _ = first.grad_fn.metadata.get((_KEY, first.output_nr)) or (_Junction(tensor), 0)
-    return junction.hooks  # type: ignore[no-any-return]
+    return junction.hooks
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from hyper_parallel.base import tree
 from hyper_parallel.base.callsite import user_frame
 from hyper_parallel.frameworks.routing import Router
-from hyper_parallel.tensor.dtensor import DTensor, is_dtensor
+from hyper_parallel.tensor.dtensor import is_dtensor
 from hyper_parallel.tensor.fallback import fall_back, rebind
 from hyper_parallel.tensor.write import assign
 
@@ -65,6 +65,6 @@ def _store(name: str, destination: Any, value: Any) -> Any:
     if destination.numel():
         message = f"out= of {name} had shape {tuple(destination.shape)} and was resized to {tuple(value.shape)}."
         warnings.warn(message, stacklevel=user_frame()[1])
-    if isinstance(destination, DTensor):
+    if is_dtensor(destination):
         return rebind(destination, value.to(destination.dtype, copy=True))
     return assign(destination.resize_(value.shape), value, name)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.base.framework import Framework
+from hyper_parallel.frameworks.torch.primitives import with_storage
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.tensor.buckets import reduce_gradients
 from hyper_parallel.tensor.communicate import hosted
@@ -132,7 +133,7 @@ def deferred_reduction(enabled: bool = True) -> Iterator[None]:
 
 
 def find_accumulator(tensor: DTensor) -> Accumulator | None:
-    return tensor._shards[0].__dict__.get("_accumulator")  # type: ignore[no-any-return]
+    return tensor._shards[0].__dict__.get("_accumulator")
 
 
 def accumulator_of(tensor: DTensor) -> Accumulator:
@@ -162,7 +163,10 @@ def _filled(grads: Sequence[Tensor | None], layout: Layout) -> list[Tensor]:
     if like.is_sparse:
         raise RuntimeError("A DTensor cannot hold a sparse gradient. Ask for a dense one, as with sparse=False.")
     ranks = hosted(layout.mesh)
-    return [like.new_zeros(layout.local_shape(ranks[i])) if grad is None else grad for i, grad in enumerate(grads)]
+    return [
+        like.new_zeros(layout.local_shape(ranks[i])) if grad is None else with_storage(grad)
+        for i, grad in enumerate(grads)
+    ]
 
 
 def placed(value: Any, layout: Layout, own: bool = False) -> DTensor:

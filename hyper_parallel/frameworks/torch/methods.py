@@ -10,9 +10,17 @@ from hyper_parallel.frameworks.torch.tensor import ROUTER, TorchDTensor
 
 # The method that PyTorch reports to the hook for each operator.
 _OPERATORS = {
-    **{"__add__": "add", "__sub__": "sub", "__mul__": "mul", "__truediv__": "div", "__matmul__": "matmul"},
-    **{"__iadd__": "add_", "__isub__": "sub_", "__imul__": "mul_"},
-    **{"__radd__": "add", "__rmul__": "mul", "__neg__": "neg"},
+    "__add__": "add",
+    "__sub__": "sub",
+    "__mul__": "mul",
+    "__truediv__": "div",
+    "__matmul__": "matmul",
+    "__iadd__": "add_",
+    "__isub__": "sub_",
+    "__imul__": "mul_",
+    "__radd__": "add",
+    "__rmul__": "mul",
+    "__neg__": "neg",
 }
 
 

@@ -26,7 +26,12 @@ NATIVE_DTYPES = {dtype.name: native for native, dtype in _DTYPES.items()}
 
 def native_apply(function: type) -> Callable[..., Any]:
     """``function.apply`` as the engine defines it, without the Python layers around it."""
-    return _ENGINE_APPLY.__get__(None, function)  # type: ignore[no-any-return]
+    return _ENGINE_APPLY.__get__(None, function)
+
+
+def with_storage(x: Array) -> Array:
+    """Autograd gives some zero gradients no memory, which no transport can send."""
+    return x.clone() if x._is_zerotensor() else x
 
 
 class _Node(torch.autograd.Function):
@@ -42,7 +47,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Array) -> tuple[Array, ...]:
-        return None, None, *ctx.run_backward(list(grads))
+        return None, None, *ctx.run_backward([None if grad is None else with_storage(grad) for grad in grads])
 
 
 def _is_ours(node: Any) -> bool:
@@ -91,7 +96,7 @@ class TorchPrimitives(Framework):
         return x if like is None else x.to(like.device)
 
     def to_numpy(self, x: Array) -> np.ndarray:
-        x = x.detach().cpu().resolve_conj().resolve_neg()
+        x = with_storage(x.detach()).cpu().resolve_conj().resolve_neg()
         if x.dtype == torch.bfloat16 or _DTYPES[x.dtype].name.startswith(("float8", "complex32")):
             x = x.view(getattr(torch, f"uint{8 * x.element_size()}"))
         return x.numpy()
@@ -152,7 +157,7 @@ class TorchPrimitives(Framework):
         return x / divisor
 
     def shares_memory(self, a: Array, b: Array) -> bool:
-        return torch._C._is_alias_of(a, b)  # type: ignore[no-any-return]
+        return torch._C._is_alias_of(a, b)
 
     def version(self, x: Array) -> int:
         return 0 if x.is_inference() else x._version

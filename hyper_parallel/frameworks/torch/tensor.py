@@ -47,7 +47,7 @@ class TorchFramework(TorchPrimitives):
         tensor = _make_wrapper(TorchDTensor, spec.shape, None, None, None, first.dtype, _STRIDED, first.device)
         tensor._shards = shards
         tensor._spec = spec
-        return tensor  # type: ignore[no-any-return]
+        return tensor
 
 
 def _name(func: Any) -> str:

@@ -109,6 +109,7 @@ def test_backward_from_any_tensor():
         same(lambda x: (x * x).sum(0).backward((x * 3).detach().sum(0)), layout)
         same(lambda x: x.amax().backward(), layout)
         same(lambda x: x.mean().backward(), layout)
+        same(lambda x: torch.autograd.grad(moved(x, ROWS).sgn().sum() + x.sgn().sum(), x), layout)
         same(lambda x: torch.autograd.backward([score(x), x.exp()], [None, x.detach()]), layout)
     same(lambda x: score(x.full_tensor() if isinstance(x, hp.DTensor) else x).backward(), ROWS)
     same(lambda x, y: score(x * y).backward(inputs=[y]), ROWS, COLUMNS)
