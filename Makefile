@@ -39,7 +39,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml ci/constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c ci/constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install -q -c ci/constraints.txt -e ".[demo,plan,dev]"
 	touch $@
 
 clean:
