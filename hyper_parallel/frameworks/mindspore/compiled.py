@@ -67,6 +67,8 @@ def _jit_call(original: Original, executor: Any, *args: Any, **kwargs: Any) -> A
             return original(executor, *args, **kwargs)
         except _MetDTensor:
             pass
+    if private.is_graph_transform(executor.fn):
+        raise _MetDTensor("a graph transform such as ms.vmap, ms.jacrev or ms.jacfwd")
     return executor.fn(*args, **kwargs)
 
 

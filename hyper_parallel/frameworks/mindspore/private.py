@@ -209,6 +209,11 @@ def abandon_trace() -> None:
     _jit_trace._jit_trace_end(ms.Tensor(0))
 
 
+def is_graph_transform(function: Any) -> bool:
+    """Whether this is one of MindSpore's jit functions that only the compiler can run, as that of `vmap` is."""
+    return bool(function.__module__ == _composite.__name__)
+
+
 def recomputed_block(cell: Any) -> Any:
     """What `cell` recomputes, if it is MindSpore's wrapper for that."""
     return cell.net if isinstance(cell, _recompute._RecomputeCell) else None

@@ -69,6 +69,12 @@ def test_other_capture_modes_raise_and_go_on_working(mode):
         pool.submit(capture, mode).result()
 
 
+@pytest.mark.parametrize("transform", ["vmap", "jacrev"])
+def test_graph_transforms_raise(transform):
+    with pytest.raises(hp.LayoutError, match="cannot enter a graph transform"):
+        getattr(ms, transform)(ms.ops.tanh)(distributed())
+
+
 def test_graph_mode_raises():
     class Adder(nn.Cell):
         def __init__(self, constant):
