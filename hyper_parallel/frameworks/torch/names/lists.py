@@ -28,12 +28,23 @@ def _keys(name: str) -> list[Any]:
     return [key for key in (getattr(torch, name, None), packet, *overloads) if key is not None]
 
 
+def _one_by_one(method: str, xs: Any, firsts: Any, seconds: Any, value: Any = 1) -> list[Tensor]:
+    """addcmul or addcdiv for autograd. The list kernel's backward fails on an empty shard."""
+    values = value if isinstance(value, (list, tuple)) else [value] * len(xs)
+    members = zip(xs, firsts, seconds, values, strict=True)
+    return [getattr(x, method)(first, second, value=scale) for x, first, second, scale in members]
+
+
 def _foreach(op: Foreach, writes: tuple[int, ...]) -> Adapter:
+    is_addc = "addc" in op.op_name
+
     def adapter(func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
             args += tuple(kwargs.pop(name) for name in _OPERAND_NAMES.split() if name in kwargs)
         if len(args) == 4 and isinstance(args[3], Tensor):  # addcmul's scalars, one for each member
             return func(*args[:3], args[3].tolist())
+        if is_addc and torch.is_grad_enabled() and any(x.requires_grad for each in args[:3] for x in each):
+            return _one_by_one(op.op_name.removeprefix("_foreach_") + "_" * len(writes), *args, **kwargs)
         return op.run(func, args, kwargs, writes)
 
     return adapter
