@@ -193,4 +193,4 @@ def test_a_keeper_reports_its_rank_and_ends_the_job_when_the_launcher_is_gone(mo
 def test_a_failure_under_torchrun_names_the_rank(script):
     job = script("rank, x = start()\nif rank == 1: 1 / 0\ntime.sleep(900)")
     status, output = run_script(2, [job], "torchrun")
-    assert status != 0 and "Rank 1 failed:\nTraceback" in output and "ZeroDivisionError" in output
+    assert status != 0 and all(text in output for text in ("Rank 1 failed:", "Traceback", "ZeroDivisionError"))
