@@ -20,7 +20,7 @@ _WIDTH = 4099
 def check_agreement(xp: Framework, grads: Sequence[Array], mesh: DeviceMesh, axes: tuple[Axis, ...]) -> None:
     """Raise, on all of them, unless the replicas along `axes` agree. `grads` are those of the hosted ones."""
     is_simulated = current_transport().rank is None
-    if (len(grads) if is_simulated else count(axes)) < 2:
+    if (len(grads) if is_simulated else count(axes)) < 2 or not xp.has_values(grads[0]):
         return
     sketches = [_sketch(xp, grad) for grad in grads]
     if not is_simulated:

@@ -1,6 +1,8 @@
 """Routes for the functions that are no ops, and for those that are written in terms of other functions."""
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FunctionType, GetSetDescriptorType
 from typing import Any
@@ -16,12 +18,27 @@ from hyper_parallel.frameworks.torch.attributes import Attributes
 from hyper_parallel.frameworks.torch.copying import Copyable
 from hyper_parallel.frameworks.torch.tensor import ROUTER
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor
+from hyper_parallel.tensor.fallback import fall_back
+
+_redispatch: Any = getattr(torch.overrides, "redispatch_function", None)  # older releases gather instead
 
 
 def add_default_routes() -> None:
     """Call after the name tables have been imported, since their routes come first."""
     for key, adapter in (*_own_members(), *_special_cases(), *_composites()):
         ROUTER.adapters.setdefault(key, adapter)
+    for key, name in ((torch.nn.functional.l1_loss, "weight"), (torch.chain_matmul, "out")):
+        ROUTER.adapters[key] = functools.partial(_with_withheld, name, ROUTER.adapters.get(key))
+
+
+def _with_withheld(name: str, adapter: Adapter | None, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch forgets to hand the argument `name` of this function to the hook, so it is read from the call's frame."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is func.__code__)
+    value = next(frames).f_locals[name]
+    if value is None:
+        return adapter(func, *args, **kwargs) if adapter else NotImplemented
+    kwargs[name] = value
+    return _run_body(func, *args, **kwargs) if _redispatch else fall_back(func.__name__, func, args, kwargs)
 
 
 def _own_members() -> Iterator[tuple[Any, Adapter]]:
@@ -89,12 +106,11 @@ def _refuse_strided_view(func: Callable[..., Any], tensor: Any, *_: Any, **__: A
     return NotImplemented
 
 
+def _run_body(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _redispatch(func, (), args, kwargs)
+
+
 def _composites() -> Iterator[tuple[Any, Adapter]]:
     """A function that PyTorch writes in Python runs its own body, so that the calls in it find their rules."""
-    redispatch = getattr(torch.overrides, "redispatch_function", None)  # older releases gather instead
-
-    def run_body(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return redispatch(func, (), args, kwargs)  # type: ignore[misc]
-
-    for home in (torch.nn.functional, torch.nn.init, torch.functional, Tensor) if redispatch else ():
-        yield from ((member, run_body) for member in vars(home).values() if isinstance(member, FunctionType))
+    for home in (torch.nn.functional, torch.nn.init, torch.functional, Tensor) if _redispatch else ():
+        yield from ((member, _run_body) for member in vars(home).values() if isinstance(member, FunctionType))

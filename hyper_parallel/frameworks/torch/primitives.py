@@ -79,6 +79,9 @@ class TorchPrimitives(Framework):
     def is_dense(self, x: Array) -> bool:
         return x.layout == torch.strided and not x.is_quantized and not x.is_nested
 
+    def has_values(self, x: Array) -> bool:
+        return not x.is_meta and getattr(x, "_has_values", True)
+
     def empty(self, shape: Sequence[int], like: Array) -> Array:
         return like.new_empty(shape)
 

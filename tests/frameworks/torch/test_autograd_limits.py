@@ -113,6 +113,24 @@ def test_a_function_may_save_its_result(x):
     with torch.no_grad():
         assert not Exp.apply(x).requires_grad
     assert not Exp.apply(x.detach()).requires_grad
+    assert_close(Exp.apply(pending("max")).full_tensor(), DATA.exp())
+
+
+def test_a_removed_hook_is_not_called(x):
+    seen, y = [], x * 2
+    y.register_hook(seen.append).remove()
+    y.sum().backward()
+    assert not seen
+    assert_close(x.grad.full_tensor(), torch.full((5, 3), 2.0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64])
+def test_replicas_of_any_type_compare_their_gradients(dtype):
+    w = hp.distribute_tensor(DATA.to(dtype).requires_grad_(), L(None, None))
+    torch.autograd.backward([w.to_local(0), w.to_local(1)], [DATA.to(dtype)] * 2)
+    assert_close(w.grad.full_tensor(), DATA.to(dtype))
+    with pytest.raises(hp.LayoutError, match="different gradients"):
+        torch.autograd.backward([w.to_local(0), w.to_local(1)], [DATA.to(dtype), DATA.flip(0).to(dtype)])
 
 
 def test_functions_of_plain_tensors_are_left_alone(x):

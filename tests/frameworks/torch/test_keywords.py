@@ -25,12 +25,24 @@ def whole(values):
         lambda x: torch.exp(input=x, out=None),
         lambda x: torch.add(other=x, input=x),
         lambda x: x.sum(axis=0, keepdims=True),
+        lambda x: torch.nn.functional.l1_loss(x, DATA.flip(0), weight=x.abs()),
+        lambda x: torch.nn.functional.l1_loss(x, DATA.flip(0)),
         lambda x: torch.cat([x, x], axis=1),
         lambda x: torch.where(x > 0, input=x, other=-x),
     ],
 )
 def test_other_spellings_find_the_rule(call):
     assert_close(call(spread(DATA)).full_tensor(), call(DATA))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_functions_that_mean_something_else_by_these_keywords_keep_them():
+    x, out = spread(DATA), torch.zeros(5, 5)
+    assert_close(torch.ops.aten.neg.out(x, out=torch.zeros(5, 3)), -DATA)
+    lengths = {"lengths": torch.tensor([2, 3]), "axis": 0}
+    assert_close(whole(torch.segment_reduce(x, "sum", **lengths)), torch.segment_reduce(DATA, "sum", **lengths))
+    torch.chain_matmul(x, DATA.T, out=out)
+    assert_close(out, DATA @ DATA.T)
 
 
 def test_a_factory_can_make_a_leaf():
