@@ -8,16 +8,17 @@ from hyper_parallel.base.modules import is_module, modules_of
 _LIBRARIES = ("hyper_parallel", "mindspore", "torch", "numpy", "contextlib")
 
 
-def user_frame() -> tuple[FrameType, int]:
+def user_frame(start: FrameType | None = None) -> tuple[FrameType, int]:
     """The innermost frame outside this library and the frameworks, and its `stacklevel` as seen by the caller."""
-    frame, level = sys._getframe(1), 1
+    frame, level = start or sys._getframe(1), 1
     while frame.f_back is not None and _is_library(frame.f_globals.get("__name__", "")):
         frame, level = frame.f_back, level + 1
     return frame, level
 
 
-def user_line() -> str:
-    frame, _ = user_frame()
+def user_line(start: FrameType | None = None) -> str:
+    """The user's "file:line" that led here, or to `start`, which may be a running frame of another thread."""
+    frame, _ = user_frame(start)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 

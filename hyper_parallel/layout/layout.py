@@ -324,6 +324,14 @@ class Layout:
 
     def __str__(self) -> str:
         """``[8@dp, 3]`` for 8 rows split over dp, followed by any pending reduction."""
+        return self._text if self._hash is not None else self._spelled()
+
+    @cached_property
+    def _text(self) -> str:
+        """Every move puts its layouts into a reason, so those in use keep their text."""
+        return self._spelled()
+
+    def _spelled(self) -> str:
         if self._splits is None and self._entries is None:
             return repr(self)
         text = f"[{', '.join(map(str, self._splits or self._entries or ()))}]"

@@ -43,7 +43,7 @@ class Step:
         self.source, self.target = source, target
         self._routes: dict[int, Route] = {}
 
-    @property
+    @cached_property
     def axes(self) -> tuple[str, ...]:
         """The mesh axes along which ranks talk."""
         return names(self.group_axes)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from hyper_parallel.base.cache import BoundedCache
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array, Framework, framework_of
 from hyper_parallel.layout.acting import acting_rank, current_rank
@@ -104,7 +105,7 @@ class DTensor:
     def redistribute(self, layout: Layout | DeviceMesh, placements: Sequence[Placement] | None = None) -> "DTensor":
         """This tensor in another layout, on this mesh or another. It is returned as it is if it has that layout."""
         spec = self._spec
-        target = chosen_layout(layout, placements, spec.ndim).with_shape(spec.shape)
+        target = _target_layout(layout, placements, spec.shape)
         if target == spec.layout:
             return self
         why = Why("redistribute", f"redistribute was asked to move {spec!r} to {target}", asked=True)
@@ -152,6 +153,19 @@ def chosen_layout(layout: Layout | DeviceMesh, placements: Sequence[Placement] |
         f"Expected a layout, or a mesh and its placements, but got {layout!r} and {placements!r}. "
         'Pass layout("dp", "None") alone, or mesh, [hp.Shard(0)].'
     )
+
+
+_targets: BoundedCache[Layout] = BoundedCache(1024)
+
+
+def _target_layout(layout: Layout | DeviceMesh, placements: Sequence[Placement] | None, shape: Sequence[int]) -> Layout:
+    """`chosen_layout` with its shape. Working that out would take longer than a small move, so it is cached."""
+    try:
+        key = layout, placements and tuple((type(each), *vars(each).values()) for each in placements), shape
+        found = _targets.get(key)
+    except TypeError:  # no layout or no placements, as `chosen_layout` will say
+        key = found = None
+    return found or _targets.put(key, chosen_layout(layout, placements, len(shape)).with_shape(shape).interned())
 
 
 def _framework_of_shards(shards: list[Array]) -> Framework:

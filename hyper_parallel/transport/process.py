@@ -3,9 +3,11 @@
 import abc
 import json
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,8 @@ from hyper_parallel.transport.base import Collective, Post, Transport
 from hyper_parallel.transport.checking import Intent, compare_intents, named_ranks
 from hyper_parallel.transport.faults import FAULTS, Watchdog
 
-Wait = tuple[Collective, tuple[int, ...], str]
-"""A collective that has started, its group, and the user's line."""
+Wait = tuple[Collective, tuple[int, ...], FrameType]
+"""A collective that has started, its group, and the frame that waits for it."""
 
 
 class ProcessTransport(Transport):
@@ -63,12 +65,12 @@ class ProcessTransport(Transport):
         )
 
     def run(self, collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
-        [post], thread, where = posts, threading.get_ident(), user_line()
-        self._waits[thread] = (time.monotonic(), (collective, post.group, where))
+        [post], thread = posts, threading.get_ident()
+        self._waits[thread] = (time.monotonic(), (collective, post.group, sys._getframe()))
         try:
             if self.checking:
                 ranks = tuple(sorted(collective.ranks or post.group))
-                intent = Intent.of(collective, post, xp.dtype(post.buffer), where)
+                intent = Intent.of(collective, post, xp.dtype(post.buffer), user_line())
                 compare_intents(dict(zip(ranks, share_json(self._run_unchecked, self.rank, ranks, intent))))
             return [self.run_post(collective, xp, post)]
         finally:
@@ -92,9 +94,9 @@ class ProcessTransport(Transport):
 
 
 def _described(wait: Wait) -> str:
-    collective, group, where = wait
+    collective, group, frame = wait
     over = f" over {', '.join(collective.axes)}" if collective.axes else ""
-    return f"{collective.kind}{over} (the group of {named_ranks(group)}) for {collective.op} at {where}"
+    return f"{collective.kind}{over} (the group of {named_ranks(group)}) for {collective.op} at {user_line(frame)}"
 
 
 def share_json(all_gather: Callable[[Post], np.ndarray], rank: int, group: tuple[int, ...], value: Any) -> list[Any]:
