@@ -52,6 +52,13 @@ class Differentiable(DTensor):
         return self._made_by[1] if node is self._made_by[0] else node
 
     @property
+    def output_nr(self) -> int:
+        raise LayoutError(
+            "A DTensor has no one edge in the autograd graph, as that of a shard carries only part of the gradient. "
+            "Pass the tensor itself instead of its GradientEdge."
+        )
+
+    @property
     def retains_grad(self) -> bool:
         return self._shards[0].retains_grad
 

@@ -1,9 +1,11 @@
 """Sends the commonest method calls straight to the router, since PyTorch takes a microsecond to find the hook."""
 
 from collections.abc import Callable
+from numbers import Number
 from types import MethodDescriptorType
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from hyper_parallel.frameworks.torch.tensor import ROUTER, TorchDTensor
@@ -33,8 +35,14 @@ def add_direct_methods() -> None:
     for operator, name in _OPERATORS.items():
         kinds = {TorchDTensor, Tensor} if name == "matmul" else {TorchDTensor, Tensor, int, float}
         setattr(TorchDTensor, operator, _direct(getattr(Tensor, operator), getattr(Tensor, name), kinds))
-    getitem, call = Tensor.__getitem__, ROUTER.call
-    TorchDTensor.__getitem__ = lambda *args: call(getitem, getitem, args, {})
+    # No `__getitem__`: defining it in Python would make `torch.tensor([loss])` take a DTensor for a sequence.
+    for operator in ("__eq__", "__ne__"):
+        setattr(TorchDTensor, operator, _equality(getattr(Tensor, operator)))
+
+
+def _equality(native: Any) -> Callable[..., Any]:
+    """PyTorch consults the hook before it looks at the other operand, which may be None or any object."""
+    return lambda self, other: native(self, other) if isinstance(other, (Tensor, Number, np.bool_)) else NotImplemented
 
 
 def _direct(native: Any, key: Any, kinds: set[type]) -> Callable[..., Any]:

@@ -76,6 +76,7 @@ REFUSED = {
         hp.LayoutError,
         "cannot batch",
     ),
+    "gradient edge": (lambda x: torch.autograd.graph.get_gradient_edge(x * 2), hp.LayoutError, "no one edge"),
     "grad of another shape": (lambda x: setattr(x, "grad", DATA[0]), RuntimeError, r"shape \(3,\)"),
     "grad that is no tensor": (lambda x: setattr(x, "grad", 1.0), TypeError, "must be a tensor"),
     "hook without grad": (lambda x: x.detach().register_hook(print), RuntimeError, "doesn't require"),

@@ -60,6 +60,9 @@ def test_reading_many_values(x):
     assert [row.tolist() for row in x] == DATA.tolist()
     assert np.array_equal(np.asarray(x), DATA)
     assert np.array_equal(x.__array__(np.float64, copy=True), DATA.double())
+    assert_close(torch.tensor([x.sum(), x[4, 1]]), torch.tensor([DATA.sum(), DATA[4, 1]]))
+    assert x not in [None, "text"]
+    assert x in {x}
     assert 1.0 in x
     assert 0.5 not in x
     with pytest.raises(ValueError, match="read-only"):
