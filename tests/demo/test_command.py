@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from hyper_parallel.cli.main import main
-from tests.support.gpt2 import TEXT
+from tests.support.gpt2 import PROMPT, TEXT
 
 
 def report(capfd, *arguments):
@@ -44,6 +44,15 @@ def test_pretrained_distilgpt2_matches_transformers(capfd):
     assert found["loss"] == pytest.approx(6.8107, abs=1e-4)
     assert max(found["weight_bytes"]) <= 0.55 * found["unsharded"]["weight_bytes"]
     assert ([each["count"] for each in found["collectives"]], found["fallbacks"]) == ([13], [])
+
+
+def test_the_program_of_a_rank_writes_its_figures(small, tmp_path):
+    from hyper_parallel.demo import measure
+
+    job, figures = tmp_path / "job.json", tmp_path / "figures.json"
+    job.write_text(json.dumps({"folder": str(small.folder), "dp": 1, "tp": 1, "prompt": PROMPT, "new_tokens": 1}))
+    measure.main(str(job), str(figures))
+    assert json.loads(figures.read_text())["tokens"] == small.reference(1)[1]
 
 
 def test_the_report_for_people(small, capfd):

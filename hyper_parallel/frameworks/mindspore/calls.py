@@ -75,6 +75,7 @@ def _checked_if_random(name: str, attrs: Mapping[str, Any], kind: type[Function]
 
 
 _RANDOM = re.compile("Rand|Uniform|Normal($|[A-Z])|Bernoulli|Multinomial|Dropout|Exponential|Poisson|RReLU|Shuffle")
+_SETTINGS = frozenset({bool, int, float, str, tuple, list})
 _functions: dict[str, Function] = {}
 _legacy: BoundedCache[Function] = BoundedCache(1024)
 
@@ -86,11 +87,14 @@ def function_for(name: str, native: Callable[..., Any]) -> Function:
 
 
 def legacy_function_for(name: str, primitive: Any) -> Function:
-    attrs = primitive.attrs
+    # A primitive that initialises its base class twice, as LpNorm does, keeps its settings only as plain attributes.
+    attrs = {key: value for key, value in vars(primitive).items() if type(value) in _SETTINGS}
+    attrs.pop("instance_name", None)
+    attrs.update(primitive.attrs)
     key = name, repr(attrs)
     function = _legacy.get(key)
     if function is None:
         kind = WritingFunction if attrs.get("side_effect_mem") else LegacyFunction
-        function = _legacy.put(key, _checked_if_random(name, dict(attrs), kind))
+        function = _legacy.put(key, _checked_if_random(name, attrs, kind))
     function.native = primitive
     return function

@@ -36,7 +36,7 @@ class _Sightings:
     def note(self, tensor: Any) -> Any:
         """Stands for `__parameter__`, which the compilers ask of every value to find Parameters."""
         self.seen = True
-        return super(MindSporeDTensor, tensor).__parameter__
+        return super(MindSporeDTensor, tensor).__parameter__  # type: ignore[misc]
 
     def refuse_if_seen(self, owner: Any, how: str) -> None:
         if self.seen or owner in self.owners:

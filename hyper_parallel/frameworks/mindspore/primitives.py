@@ -75,7 +75,7 @@ class MindSporePrimitives(Framework):
         return host.from_bits(np.zeros(shape, host.bits_type(like.dtype)), like)
 
     def from_numpy(self, array: np.ndarray, like: Array | None = None, dtype: DType | None = None) -> Array:
-        array = np.require(array, requirements="CWE")
+        array = np.require(array, requirements=["C", "W", "E"])
         x = Tensor.from_numpy(array if dtype is None else array.view(host.value_type(NATIVE_DTYPES[dtype])))
         return x if like is None else _on(like.device, x)
 

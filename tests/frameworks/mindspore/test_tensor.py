@@ -87,6 +87,7 @@ def test_metadata_is_that_of_one_device():
     for name in ("shape", "dtype", "ndim", "size", "nbytes", "device", "is_meta"):
         assert getattr(x, name) == getattr(plain, name), name
     assert (len(x), x.stride(), x.stride(1), x.is_contiguous()) == (3, plain.stride(), 3, False)
+    assert (ops.size(x), ops.shape(x), ops.rank(x), ops.TensorShape()(x).tolist()) == (15, (3, 5), 2, [3, 5])
     assert distributed().strides == (12, 4)
     assert (dense := x.contiguous()).contiguous() is dense
 
@@ -152,6 +153,9 @@ def test_settings_of_a_legacy_primitive_are_part_of_the_cache_key():
     x = distributed(DATA, "None", "None")
     for axis in (0, 1, 0):
         assert np.array_equal(to_numpy(ops.stack([x, x], axis)), np.stack([DATA, DATA], axis))
+    for p, keep_dims in ((2, False), (3, False), (3, True)):
+        wanted = np.linalg.norm(DATA, p, 0, keep_dims)
+        np.testing.assert_allclose(to_numpy(ops.LpNorm(0, p, keep_dims)(x)), wanted, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["Erfinv", "erfinv"])

@@ -1,4 +1,4 @@
-"""MindSpore's primitives that overwrite a Parameter, or only order reads and writes."""
+"""MindSpore's primitives that overwrite a Parameter, or that need none of its values."""
 
 from typing import Any
 
@@ -22,3 +22,13 @@ def _route_assign(func: Any, variable: Tensor, value: Any) -> Any:
 @ROUTER.route("Load", "Depend")
 def _route_ordering(_: Any, value: Any, __: Any) -> Any:
     return value
+
+
+@ROUTER.route("Size")
+def _route_size(_: Any, x: Tensor) -> Any:
+    return x.size
+
+
+@ROUTER.route("TensorShape")
+def _route_tensor_shape(func: Any, x: Tensor) -> Any:
+    return Tensor(x.shape, func(Tensor([0])).dtype)
