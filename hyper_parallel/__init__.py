@@ -6,7 +6,9 @@ The names in `__all__` are the public API. Everything in the subpackages is inte
 import importlib
 from typing import Any
 
+from hyper_parallel.base.dry import DataDependentError
 from hyper_parallel.base.errors import ArgumentError, FallbackWarning, LayoutError
+from hyper_parallel.layout.acting import current_rank
 from hyper_parallel.layout.entries import Blocked
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh
@@ -28,9 +30,12 @@ from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.tensor.op import DistributedOp
 from hyper_parallel.tensor.strict import strict
 from hyper_parallel.tensor.trace import trace
+from hyper_parallel.tools.dry_run import dry_run
 from hyper_parallel.tools.show import show
 from hyper_parallel.tools.verify import VerificationError, verify
+from hyper_parallel.training.accumulation import deferred_reduction, reduce_gradients
 from hyper_parallel.training.checkpoint import CheckpointError, load, save
+from hyper_parallel.training.fully_shard import fully_shard
 from hyper_parallel.training.shard_module import shard_module
 from hyper_parallel.training.styles import ColumnParallel, RowParallel, VocabParallel
 from hyper_parallel.training.value_and_grad import value_and_grad
@@ -45,6 +50,7 @@ __all__ = [
     "CollectiveError",
     "ColumnParallel",
     "DTensor",
+    "DataDependentError",
     "DeviceMesh",
     "DistributedOp",
     "FactorOp",
@@ -65,10 +71,14 @@ __all__ = [
     "VocabParallel",
     "arange",
     "collectives",
+    "current_rank",
     "custom_shard",
+    "deferred_reduction",
     "distribute_tensor",
+    "dry_run",
     "empty",
     "full",
+    "fully_shard",
     "get_rng_state",
     "init_device_mesh",
     "load",
@@ -77,6 +87,7 @@ __all__ = [
     "plan_redistribution",
     "rand",
     "randn",
+    "reduce_gradients",
     "save",
     "set_rng_state",
     "shard_module",

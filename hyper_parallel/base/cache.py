@@ -2,10 +2,23 @@
 
 import threading
 import weakref
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
+
+
+class cached_property(Generic[V]):
+    """`functools.cached_property` without the lock that it takes before Python 3.12. For pure functions only."""
+
+    def __init__(self, compute: Callable[[Any], V]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> V:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return value
 
 
 class BoundedCache(Generic[V]):

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.base.cache import InternTable
+from hyper_parallel.base.cache import InternTable, cached_property
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.layout.axis import Axis, clash, first_clash, joined, names
 from hyper_parallel.layout.entries import WHOLE, Blocked, Entry, canonical_entry, entry_axes, entry_of, resolve

@@ -37,6 +37,7 @@ class DeviceMesh:
         self.axes = tuple(Axis(name, size, 1, size) for name, size in zip(self.mesh_dim_names, self.mesh_shape))
         self._strides = {name: math.prod(self.mesh_shape[i + 1 :]) for i, name in enumerate(self.mesh_dim_names)}
         self._positions = {rank: position for position, rank in enumerate(self.rank_list)}
+        self._parts: dict[tuple[Axis, ...], np.ndarray] = {}
         self._key = (self.mesh_shape, self.mesh_dim_names, self.rank_list, self.device_type, _root)
         self._hash = hash(self._key)
 
@@ -124,8 +125,12 @@ class DeviceMesh:
 
     def parts(self, axes: Sequence[Axis]) -> np.ndarray:
         """`part` for every position."""
-        positions = np.arange(len(self.rank_list))
-        return self._part_at(axes, positions, np.zeros_like(positions))
+        axes = tuple(axes)
+        if axes not in self._parts:
+            positions = np.arange(len(self.rank_list))
+            self._parts[axes] = self._part_at(axes, positions, np.zeros_like(positions))
+            self._parts[axes].flags.writeable = False
+        return self._parts[axes]
 
     def _part_at(self, axes: Sequence[Axis], position: Any, part: Any) -> Any:
         for name, size, stride, _ in axes:

@@ -1,5 +1,6 @@
 """How one tensor dim is divided, and so which of its indices each rank holds."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -112,10 +113,7 @@ class Split(NamedTuple):
 
     def lengths(self) -> np.ndarray:
         """`length` for every part."""
-        lengths = np.ones(1, np.int64)
-        for factor in self.factors:
-            lengths = np.multiply.outer(lengths, np.diff(factor.bounds)).ravel()
-        return lengths
+        return _lengths(self)
 
     def runs(self) -> tuple[np.ndarray, np.ndarray]:
         """The dim as consecutive non-empty runs: where each starts, and the part that holds it."""
@@ -145,6 +143,15 @@ class Split(NamedTuple):
                 text += f"({','.join(str(stop - start) for start, stop in itertools.pairwise(factor.bounds))})"
             texts.append(text)
         return "*".join(texts)
+
+
+@functools.lru_cache(512)
+def _lengths(split: Split) -> np.ndarray:
+    lengths = np.ones(1, np.int64)
+    for factor in split.factors:
+        lengths = np.multiply.outer(lengths, np.diff(factor.bounds)).ravel()
+    lengths.flags.writeable = False
+    return lengths
 
 
 def _merged(major: Factor, minor: Factor) -> Factor | None:

@@ -2,15 +2,15 @@
 
 import itertools
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from hyper_parallel.base.cache import cached_property
 from hyper_parallel.base.framework import Piece
 from hyper_parallel.layout.axis import Axis, clash, count
 from hyper_parallel.layout.layout import Layout
-from hyper_parallel.plan.overlap import Overlap, are_consecutive, common_piece, common_positions
+from hyper_parallel.plan.overlap import are_consecutive, common_piece, common_positions, overlap_of
 from hyper_parallel.plan.steps import Route, Step
 
 
@@ -25,23 +25,33 @@ class Exchange(Step):
     def __init__(self, source: Layout, target: Layout) -> None:
         super().__init__(source, target)
         self._same_mesh = source.mesh == target.mesh
-        self._overlaps = [Overlap(a, b) for a, b in zip(source.splits, target.splits)]
+        self._overlaps = list(map(overlap_of, source.splits, target.splits))
         self._wanted_parts = [target.mesh.parts(axes) for axes in target.dim_axes]
-        self._replica_axes = source.replicated_axes
         # Each target rank's position in the source mesh, or -1.
         self._origins = (
             np.arange(source.mesh.size())
             if self._same_mesh
             else np.array([source.mesh.position(r) if r in source.mesh else -1 for r in target.rank_list])
         )
+
+    # The search for cheap layouts wants only `incoming` of most steps, so all else waits until it is needed.
+
+    @cached_property
+    def group_axes(self) -> tuple[Axis, ...]:  # type: ignore[override]
+        """Ordered as the source nests them, so that an all-gather delivers the pieces in their final order."""
         if self.elements == 0:
-            self.kind = "slice"
-        elif self._same_mesh:
-            # Ordered as the source nests them, an all-gather delivers the pieces in their final order.
-            self.group_axes = self._crossed_axes() + (self._replica_axes if self._rotates else ())
-            self.kind = self._pattern()
-        else:
-            self.group_axes, self.kind = target.mesh.axes, "all_to_all"
+            return ()
+        if not self._same_mesh:
+            return self.target.mesh.axes
+        return self._crossed_axes() + (self._replica_axes if self._rotates else ())
+
+    @cached_property
+    def kind(self) -> str:  # type: ignore[override]
+        return "slice" if self.elements == 0 else self._pattern() if self._same_mesh else "all_to_all"
+
+    @cached_property
+    def _replica_axes(self) -> tuple[Axis, ...]:
+        return self.source.replicated_axes
 
     def _held(self, axes: tuple[Axis, ...]) -> np.ndarray:
         """Each target rank's coordinate over some axes of the source mesh."""

@@ -1,5 +1,6 @@
 """Intersections of what ranks hold under two layouts."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -83,9 +84,12 @@ class Overlap:
         return np.where(self._keys[found] == keys, self._sizes[found], 0)
 
 
+overlap_of = functools.lru_cache(512)(Overlap)
+
+
 def lies_within(inner: Split, outer: Split, layout: Layout) -> bool:
     """Whether every rank of the layout's mesh holds under `outer` all that it holds under `inner`."""
     if inner == outer or not outer.axes:
         return True
     inner_parts, outer_parts = layout.mesh.parts(inner.axes), layout.mesh.parts(outer.axes)
-    return bool(np.array_equal(Overlap(outer, inner).shared(outer_parts, inner_parts), inner.lengths()[inner_parts]))
+    return bool(np.array_equal(overlap_of(outer, inner).shared(outer_parts, inner_parts), inner.lengths()[inner_parts]))

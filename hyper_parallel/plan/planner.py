@@ -22,7 +22,9 @@ class Plan:
         self.steps: tuple[Step, ...] = tuple(self._steps())
         self.elements = sum(step.elements for step in self.steps)  # received, summed over all ranks
         self.collectives = sum(step.elements > 0 for step in self.steps)
-        self.is_local_slice = source.mesh == target.mesh and all(step.kind == "slice" for step in self.steps)
+        self.is_local_slice = source.mesh == target.mesh and all(
+            isinstance(step, Exchange) and not step.elements for step in self.steps
+        )
 
     def received(self, rank: int) -> int:
         """How many elements `rank` receives."""

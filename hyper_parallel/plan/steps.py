@@ -1,10 +1,10 @@
 """The steps that reduce or pad. `exchange.py` has the one that only moves elements."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from hyper_parallel.base.cache import cached_property
 from hyper_parallel.base.framework import Piece
 from hyper_parallel.layout.axis import Axis, count, names
 from hyper_parallel.layout.layout import Layout

@@ -1,13 +1,13 @@
 """A call's arguments as a rule sees them."""
 
 import cmath
-import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.base import tree
+from hyper_parallel.base.cache import cached_property
 from hyper_parallel.base.framework import find_framework
 from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.tensor.spec import TensorSpec
@@ -34,7 +34,7 @@ class Call(list):
         super().__init__(args)
         self.kwargs = kwargs or {}
 
-    @functools.cached_property
+    @cached_property
     def tensors(self) -> list[TensorSpec]:
         """The tensor operands in order, wherever they stand."""
         return tree.leaves((self[:], self.kwargs), is_spec)

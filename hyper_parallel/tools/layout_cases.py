@@ -1,6 +1,8 @@
 """The layouts that `hp.verify` tries, and tensors that really have them."""
 
+import functools
 import itertools
+import math
 import random
 from collections.abc import Iterator, Sequence
 
@@ -31,10 +33,11 @@ def layouts_of(mesh: Layout, shape: Sequence[int], dtype: DType) -> list[Layout]
     """Every way to replicate, shard (nested in any order) or leave a sum pending, and on 1-D meshes rarer ones."""
     names, dims = mesh.alias_name, range(len(shape))
     found = []
+    chunked = functools.cache(lambda size, axes: Split.chunked(size, mesh.mesh.axes_named(axes)))
     for roles in itertools.product((None, *dims, "sum"), repeat=len(names)):
         nestings = [itertools.permutations(name for name, role in zip(names, roles) if role == dim) for dim in dims]
-        summed = [name for name, role in zip(names, roles) if role == "sum"]
-        found += [mesh(*entries).with_partial(summed).with_shape(shape) for entries in itertools.product(*nestings)]
+        summed = [(axis, role) for axis, role in zip(mesh.mesh.axes, roles) if role == "sum"]
+        found += [Layout.of(mesh.mesh, map(chunked, shape, axes), summed) for axes in itertools.product(*nestings)]
     return list(dict.fromkeys([*found, *(_rare_layouts(found[0], dtype) if len(names) == 1 else ())]))
 
 
@@ -59,33 +62,38 @@ def _rare_layouts(whole: Layout, dtype: DType) -> Iterator[Layout]:
         yield from (whole.with_dims({dim: Split.chunked(size, [low])}) for dim, size in enumerate(shape))
 
 
-def cases_for(tensors: Sequence[Array], seed: int) -> list[Case]:
-    """Each layout of each tensor, simplest first. Small products are complete, and in large ones partners are drawn."""
-    rng, cases = random.Random(seed), []
+def cases_for(tensors: Sequence[Array], seed: int) -> list[list[Case]]:
+    """For each mesh, each layout of each tensor, simplest first. Small products are complete; large ones are drawn."""
+    rng, kinds = random.Random(seed), [(tuple(x.shape), framework_of(x).dtype(x)) for x in tensors]
+    by_mesh = []
     for mesh in MESHES:
-        options: list[list[Layout | None]] = [
-            [*layouts_of(mesh, tuple(x.shape), framework_of(x).dtype(x)), None] for x in tensors
-        ]
-        if np.prod([float(len(each)) for each in options]) <= 256:
-            found = list(itertools.product(*options))
+        options, ranks = zip(*(_options(mesh, *kind) for kind in kinds))
+        if math.prod(map(len, options)) <= 256:
+            picks = set(itertools.product(*(range(len(each)) for each in options)))
         else:
-            found = [
-                tuple(layout if j == i else _partner(layout, others, rng) for j, others in enumerate(options))
+            # Tensors of one shape often take the same layout, which is where most rules move nothing.
+            picks = {
+                tuple(
+                    pick if j == i or (kinds[j] == kinds[i] and rng.random() < 0.3) else rng.randrange(len(others))
+                    for j, others in enumerate(options)
+                )
                 for i, own in enumerate(options)
-                for layout in own
-            ]
-        cases += sorted((case for case in dict.fromkeys(found) if any(case)), key=_complexity)
-    return cases
+                for pick in range(len(own))
+            }
+        ordered = sorted((sum(map(list.__getitem__, ranks, pick)), pick) for pick in picks)
+        by_mesh.append(list(filter(any, (tuple(map(list.__getitem__, options, pick)) for _, pick in ordered))))
+    return by_mesh
 
 
-def _partner(layout: Layout | None, options: list[Layout | None], rng: random.Random) -> Layout | None:
-    return layout if layout in options and rng.random() < 0.3 else rng.choice(options)
-
-
-def _complexity(case: Case) -> tuple[int, int]:
-    layouts = [layout for layout in case if layout is not None]
-    unusual = sum(isinstance(entry, Blocked) for layout in layouts for entry in layout.alias_tensor_map)
-    return sum(len(layout.sharded_axes) + len(layout.pending) for layout in layouts), unusual
+@functools.lru_cache(256)
+def _options(mesh: Layout, shape: tuple[int, ...], dtype: DType) -> tuple[list[Layout | None], list[float]]:
+    """A tensor's layouts, and how complex each is: by its axes, and then by its unusual splits."""
+    layouts = layouts_of(mesh, shape, dtype)
+    complexities = [
+        len(layout.sharded_axes) + len(layout.pending) + sum(not split.is_default for split in layout.splits) / 100
+        for layout in layouts
+    ]
+    return [*layouts, None], [*complexities, 0]
 
 
 def laid_out(value: Array, layout: Layout) -> DTensor:

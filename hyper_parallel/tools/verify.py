@@ -1,6 +1,7 @@
 """Checks an op against one device, over many layouts."""
 
 import contextlib
+import heapq
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -97,17 +98,16 @@ def _chosen_cases(
         if len(layouts) != len(tensors) or not any(layouts):
             raise LayoutError(f"verify needs {len(tensors)} layouts, one for each tensor, but got {layouts!r}.")
         return [(0, tuple(layouts))]
-    numbered = list(enumerate(cases_for(tensors, seed)))
+    by_mesh = cases_for(tensors, seed)
+    numbered = list(enumerate(case for cases in by_mesh for case in cases))
     if layouts is not None:
         return [numbered[layouts]]
     if limit is None or limit >= len(numbered):
         return numbered
     # Every mesh gets an equal share, or the largest would take nearly all.
-    meshes = [next(filter(None, case)).mesh for _, case in numbered]
-    shares = {mesh: meshes.count(mesh) for mesh in set(meshes)}
     rng = random.Random(seed)
-    drawn = sorted(range(len(numbered)), key=lambda i: rng.expovariate(1) * shares[meshes[i]])
-    return [numbered[i] for i in sorted(drawn[:limit])]
+    draws = [rng.expovariate(1) * len(cases) for cases in by_mesh for _ in cases]
+    return [numbered[i] for i in sorted(heapq.nsmallest(limit, range(len(draws)), key=draws.__getitem__))]
 
 
 class _Subject:
