@@ -1,13 +1,33 @@
 """What the training layer may ask of a framework's models: `torch.nn.Module` or `mindspore.nn.Cell`."""
 
 import abc
+import contextlib
+import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from hyper_parallel.base.framework import Array
 
 _ROOT_CLASSES = {("torch", "Module"), ("mindspore", "Cell")}
+
+Scope = Callable[[], contextlib.AbstractContextManager[Any]]
+SavingHooks = tuple[Callable[[Array], Any], Callable[[Any], Array]]
+"""What autograd calls on a tensor that it saves, and on the result when it needs the tensor back."""
+
+scopes: ContextVar[tuple[Scope, ...]] = ContextVar("scopes", default=())
+"""What the running layers have set up around themselves. Code that is recomputed later must run in the same."""
+
+
+@contextlib.contextmanager
+def entered(needed: Sequence[Scope]) -> Iterator[None]:
+    """Be in these `scopes` again, unless they are still in force."""
+    with contextlib.ExitStack() as stack:
+        for scope in needed:
+            if scope not in scopes.get():
+                stack.enter_context(scope())
+        yield
 
 
 class Slot(NamedTuple):
@@ -23,6 +43,10 @@ class Slot(NamedTuple):
 class Modules(abc.ABC):
     """One framework's model classes. Both spell their forward hooks alike, so those need nothing here."""
 
+    call_method: str  # the method that runs a module with its hooks
+    containers: tuple[type, ...]  # the classes that only list layers
+    parameter_lists: tuple[type, ...] = ()  # and those that only list their parent's parameters
+
     @abc.abstractmethod
     def children(self, module: Any) -> dict[str, Any]: ...
 
@@ -37,12 +61,61 @@ class Modules(abc.ABC):
     @abc.abstractmethod
     def replace(self, slot: Slot, tensor: Array) -> None: ...
 
+    @abc.abstractmethod
+    def no_grad(self) -> contextlib.AbstractContextManager[Any]: ...
+
+    # Models that are declared without storage
+
+    @abc.abstractmethod
+    def lacks_storage(self, tensor: Array) -> bool: ...
+
+    @abc.abstractmethod
+    def successor(self, declared: Array, value: Array) -> Array:
+        """The distributed `value`, made a parameter like `declared` if that is one."""
+
+    @abc.abstractmethod
+    def initialize(self, model: Any, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """Write to each successor what its declared tensor would start with, if that is known, and to nothing else."""
+
+    # What autograd saves
+
+    @abc.abstractmethod
+    def saving(self, hooks: SavingHooks) -> contextlib.AbstractContextManager[Any]: ...
+
+    @abc.abstractmethod
+    def saving_hooks(self) -> SavingHooks | None:
+        """The hooks that are in force."""
+
+    @abc.abstractmethod
+    def is_recomputed(self, module: Any) -> bool:
+        """Whether activation checkpointing sees to it that what this call of `module` saves is not kept for long."""
+
+    @abc.abstractmethod
+    def is_leaf(self, x: Array) -> bool: ...
+
+    @abc.abstractmethod
+    def detached(self, x: Array) -> Array:
+        """The plain `x` without its history."""
+
+    @abc.abstractmethod
+    def strided(self, x: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+        """A view of the storage of the plain `x`."""
+
+    def around_calls(self, module: Any, wrapper: Callable[..., Any]) -> None:
+        """Send calls of `module` to ``wrapper(call, *args, **kwargs)``. Unlike a hook, it sees every way out."""
+        call = functools.partial(getattr(type(module), self.call_method), module)
+        vars(module)[self.call_method] = functools.partial(wrapper, call)
+
     def walk(self, module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         """The module and all below it, under every path that leads to them."""
         yield path, module
         for name, child in self.children(module).items():
             if child is not None:
                 yield from self.walk(child, joined(path, name))
+
+    def current(self, slot: Slot) -> Array:
+        """What is in the slot now."""
+        return (self.parameters if slot.is_parameter else self.buffers)(slot.module).get(slot.attribute)
 
     def slots(self, model: Any) -> list[Slot]:
         return [

@@ -24,6 +24,10 @@ class ResolvedPlan:
     ends: dict[tuple[str, str], Any] = field(default_factory=dict)  # by (module path, "input" or "output")
 
 
+def mesh_of(mesh: DeviceMesh | Layout) -> DeviceMesh:
+    return mesh.mesh if isinstance(mesh, Layout) else Layout.from_device_mesh(mesh).mesh
+
+
 def layout_from(spec: Any, mesh: DeviceMesh, ndim: int) -> Layout:
     """The layout that a plan's value stands for: a `Layout`, placements, or a tuple of layout entries."""
     if isinstance(spec, Layout):
@@ -53,13 +57,13 @@ def resolve_plan(modules: Modules, model: Any, mesh: DeviceMesh, plan: Mapping[s
         if colon and end not in ENDS:
             raise LayoutError(f'The plan\'s pattern {pattern!r} ends in {end!r}. Use ":input" or ":output".')
         if colon:
-            resolved.ends.update({(path, end): spec for path in _matches(glob, layers, "module")})
+            resolved.ends.update({(path, end): spec for path in matches(glob, layers, "module")})
         elif isinstance(spec, Style):
-            for path in _matches(glob, layers, "module"):
+            for path in matches(glob, layers, "module"):
                 for name, entries in spec.entries(path, layers[path], modules.parameters(layers[path])).items():
                     claims.setdefault(joined(path, name), []).append((pattern, entries))
         else:
-            for path in _matches(glob, slots, "parameter or buffer"):
+            for path in matches(glob, slots, "parameter or buffer"):
                 claims.setdefault(path, []).append((pattern, spec))
     tied: dict[int, list[Slot]] = {}
     for slot in slots.values():
@@ -68,7 +72,7 @@ def resolve_plan(modules: Modules, model: Any, mesh: DeviceMesh, plan: Mapping[s
     return resolved
 
 
-def _matches(pattern: str, names: Collection[str], what: str) -> list[str]:
+def matches(pattern: str, names: Collection[str], what: str) -> list[str]:
     found = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
     if not found:
         nearest = ", ".join(map(repr, difflib.get_close_matches(pattern, names, 3, cutoff=0))) or "none"

@@ -3,19 +3,20 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from hyper_parallel.base.modules import modules_of
+from hyper_parallel.base.modules import Modules, Slot, modules_of
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.tensor.communicate import check_replicas
 from hyper_parallel.tensor.distribute import distribute_tensor
 from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.training.hooks import LayoutHook, is_composite_norm, settle_inputs
-from hyper_parallel.training.plans import resolve_plan
+from hyper_parallel.training.materialize import materialize
+from hyper_parallel.training.plans import ResolvedPlan, mesh_of, resolve_plan
 
 Model = TypeVar("Model")
 
 
-def shard_module(model: Model, mesh: DeviceMesh | Layout, plan: Mapping[str, Any]) -> Model:
+def shard_module(model: Model, mesh: DeviceMesh | Layout, plan: Mapping[str, Any], *, initialize: bool = True) -> Model:
     """Distribute a model's parameters in place, and return it. A plan that does not fit changes nothing.
 
     Args:
@@ -23,27 +24,36 @@ def shard_module(model: Model, mesh: DeviceMesh | Layout, plan: Mapping[str, Any
             of parameters and buffers; with ``:input`` or ``:output`` after it, or a shorthand such as
             `hp.ColumnParallel` as its value, it matches those of modules. Other parameters become replicated, other
             buffers stay plain, and tied weights stay tied.
+        initialize: whether parameters that were declared without storage get values from the model's initialisers.
+            Say False if `hp.load` will fill them.
     """
-    mesh = mesh.mesh if isinstance(mesh, Layout) else Layout.from_device_mesh(mesh).mesh
-    modules = modules_of(model)
-    resolved = resolve_plan(modules, model, mesh, plan)
+    mesh, modules = mesh_of(mesh), modules_of(model)
+    apply_plan(modules, model, mesh, resolve_plan(modules, model, mesh, plan), initialize)
+    return model
+
+
+def apply_plan(modules: Modules, model: Any, mesh: DeviceMesh, resolved: ResolvedPlan, initialize: bool) -> None:
+    """Distribute the tensors, which empties `resolved`, and add the hooks."""
     layers = dict(modules.walk(model))
     hooks = {(path, end): LayoutHook(f"{path}:{end}", spec, mesh) for (path, end), spec in resolved.ends.items()}
-    plain = {
-        slots[0].path: slots[0].tensor for slots, _ in resolved.tensors if not isinstance(slots[0].tensor, DTensor)
-    }
+    plain = {slots[0].path: slots[0].tensor for slots, _ in resolved.tensors if _is_whole(modules, slots[0].tensor)}
     check_replicas(mesh, plain, "shard_module")
     del plain
 
+    declared: list[tuple[list[Slot], Layout | None]] = []
     while resolved.tensors:  # each whole tensor is freed before the next is copied
         slots, layout = resolved.tensors.pop()
         tensor = slots[0].tensor
         if layout is None and any(slot.is_parameter for slot in slots) and not isinstance(tensor, DTensor):
             layout = Layout.replicated(mesh, tensor.shape)
-        if layout is not None:
+        if not isinstance(tensor, DTensor) and modules.lacks_storage(tensor):
+            declared.insert(0, (slots, layout))
+        elif layout is not None:
             sharded = _distributed(tensor, layout)
             for slot in slots:
                 modules.replace(slot, sharded)
+    if declared:
+        materialize(modules, model, mesh, declared, initialize)
 
     for (path, end), hook in hooks.items():
         if end == "input":
@@ -53,7 +63,10 @@ def shard_module(model: Model, mesh: DeviceMesh | Layout, plan: Mapping[str, Any
     for layer in {id(layer): layer for layer in layers.values()}.values():
         if is_composite_norm(layer) and not modules.children(layer):
             layer.register_forward_pre_hook(settle_inputs, with_kwargs=True)
-    return model
+
+
+def _is_whole(modules: Modules, tensor: Any) -> bool:
+    return not isinstance(tensor, DTensor) and not modules.lacks_storage(tensor)
 
 
 def _distributed(tensor: Any, layout: Layout) -> Any:

@@ -43,7 +43,7 @@ def mindspore_model():
             self.register_buffer("scale", ms.Tensor(floats(4)))
 
         def construct(self, ids):
-            return (self.down(self.up(self.embed(ids)).relu()) * self.scale) @ self.table.T + self.shifts[0]
+            return (self.down(self.up(self.embed(ids)).tanh()) * self.scale) @ self.table.T + self.shifts[0]
 
     return Model()
 

@@ -6,6 +6,7 @@ from typing import Any
 from hyper_parallel.base import tree
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array, is_array
+from hyper_parallel.base.modules import entered, scopes
 from hyper_parallel.frameworks.mindspore import private
 from hyper_parallel.frameworks.mindspore.compiled import is_sharded
 from hyper_parallel.frameworks.mindspore.gradients import linear, rewrapped, seeds, shards_of, true_gradients
@@ -67,12 +68,13 @@ def _recompute(
 ) -> Any:
     if not holds_dtensor((args, *kwargs.values())) and not is_sharded(getattr(block, "__self__", block)):
         return original(block, output_recompute, early_stop, context_fn, *args, **kwargs)
-    save_rng_state = kwargs.pop("save_rng_state", True)
+    save_rng_state, around = kwargs.pop("save_rng_state", True), scopes.get()
 
     def run() -> Any:
         # New aliases remember no settled value, so both runs do the same work.
         given, named = tree.map_leaves(lambda x: alias(x, x._shards), (args, kwargs), is_dtensor)
-        return _recomputed_first(block(*given, **named))
+        with entered(around):
+            return _recomputed_first(block(*given, **named))
 
     return original(run, False, False, context_fn, save_rng_state=save_rng_state)
 

@@ -12,11 +12,12 @@ import mindspore as ms
 from hyper_parallel.base import tree
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array, is_array
-from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore import private, replaced
 from hyper_parallel.frameworks.mindspore.guards import Original, holds_dtensor
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK as xp
 from hyper_parallel.layout.reductions import LINEAR
 from hyper_parallel.tensor.buckets import local_gradients, reduce_gradients
+from hyper_parallel.tensor.deferral import deferring, pending_gradient
 from hyper_parallel.tensor.dtensor import DTensor, settled, whole, wrap
 from hyper_parallel.tensor.strict import Why
 
@@ -55,6 +56,12 @@ def true_gradients(local: Sequence[Array], tensors: Sequence[Any]) -> list[Any]:
         wrap(xp, next(reduced), x.layout.with_pending(())) if isinstance(x, DTensor) else grads[0]
         for x, grads in zip(tensors, groups)
     ]
+
+
+def _pending_gradients(local: Sequence[Array], tensors: Sequence[Any]) -> list[Any]:
+    """`true_gradients`, with the sums left pending."""
+    pairs = zip(tensors, grouped(local, tensors))
+    return [pending_gradient(xp, grads, x.layout) if isinstance(x, DTensor) else grads[0] for x, grads in pairs]
 
 
 def seeds(gradients: Sequence[Any], tensors: Sequence[Any]) -> list[Array]:
@@ -119,7 +126,8 @@ def differentiate(
     flat, leaves = shards_of(inputs), shards_of(weights)
     with private.abandoning_on_error():
         found = ms.grad(on_shards, tuple(range(len(flat))) or None, leaves or None)(*flat)
-    grads = true_gradients(tree.leaves(found, is_array), [*inputs, *weights])
+    finish = _pending_gradients if deferring.get() else true_gradients
+    grads = finish(tree.leaves(found, is_array), [*inputs, *weights])
     by_position = tree.replace_leaves(tuple(args[position] for position in positions), grads, is_array)
     return Result(values[0], by_position, tuple(grads[len(inputs) :]))
 
@@ -132,6 +140,7 @@ def _check(args: Sequence[Any], positions: Sequence[int], weights: Sequence[Any]
                 "from 0, and pass the tensor by position."
             )
     for weight in weights:
+        replaced.refuse(weight)
         if not isinstance(weight, ms.Parameter):
             raise TypeError(
                 f"Gradients are taken for Parameters, but got a {type(weight).__name__}. Pass "

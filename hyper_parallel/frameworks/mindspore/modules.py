@@ -1,12 +1,41 @@
 """Access to the parts of a `mindspore.nn.Cell`."""
 
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import mindspore as ms
+from mindspore import nn
+
 from hyper_parallel.base.framework import Array
-from hyper_parallel.base.modules import Modules, Slot
+from hyper_parallel.base.modules import Modules, SavingHooks, Slot
+from hyper_parallel.frameworks.mindspore import initializers, private, replaced
+
+_hooks: list[SavingHooks] = []  # MindSpore's own stack cannot be read
+
+
+def _push(original: Callable[..., Any], executor: Any, pack: Any, unpack: Any) -> None:
+    original(executor, pack, unpack)
+    _hooks.append((pack, unpack))
+
+
+def _pop(original: Callable[..., Any], executor: Any) -> None:
+    original(executor)
+    del _hooks[-1:]
+
+
+private.around("push saving hooks", _push)
+private.around("pop saving hooks", _pop)
+
+
+def _no_change(cell: Any, args: Any) -> None:
+    """A cell that has no hook skips the method that runs them."""
 
 
 class MindSporeModules(Modules):
+    call_method = "_run_construct"
+    containers = (nn.SequentialCell, nn.CellList, nn.CellDict)
+
     def children(self, module: Any) -> dict[str, Any]:
         return dict(module._cells)
 
@@ -19,13 +48,54 @@ class MindSporeModules(Modules):
     def replace(self, slot: Slot, tensor: Array) -> None:
         cell = slot.module
         if not slot.is_parameter:
-            setattr(cell, slot.attribute, tensor)
+            cell._buffers[slot.attribute] = tensor
             return
+        replaced.note(slot.tensor)
         cell.insert_param_to_cell(slot.attribute, tensor, check_name_contain_dot=False)
         # A cell also keeps a ParameterTuple, or a list of parameters, as it was given.
         for name, value in list(vars(cell).items()):
             if isinstance(value, (tuple, list)) and any(item is slot.tensor for item in value):
                 vars(cell)[name] = type(value)([tensor if item is slot.tensor else item for item in value])
+
+    def no_grad(self) -> contextlib.AbstractContextManager[Any]:
+        return private.no_grad()  # type: ignore[no-any-return]
+
+    def lacks_storage(self, tensor: Array) -> bool:
+        return bool(tensor.has_init or tensor.is_meta)
+
+    def successor(self, declared: Array, value: Array) -> Array:
+        if not isinstance(declared, ms.Parameter):
+            return value
+        options = declared.requires_grad, declared.layerwise_parallel, declared.parallel_optimizer
+        return ms.Parameter(value, declared.name, *options)
+
+    def initialize(self, model: Any, pairs: Sequence[tuple[Array, Array]]) -> None:
+        for declared, new in pairs:
+            if declared.has_init:
+                initializers.initialize(new, declared)
+
+    def saving(self, hooks: SavingHooks) -> contextlib.AbstractContextManager[Any]:
+        return ms.saved_tensors_hooks(*hooks)  # type: ignore[no-any-return]
+
+    def saving_hooks(self) -> SavingHooks | None:
+        return _hooks[-1] if _hooks else None
+
+    def is_recomputed(self, module: Any) -> bool:
+        inside = _hooks and getattr(_hooks[-1][0], "__module__", None) == "mindspore.common.recompute"
+        return bool(inside) or module._recompute_cell is not None
+
+    def is_leaf(self, x: Array) -> bool:
+        return isinstance(x, ms.Parameter)
+
+    def detached(self, x: Array) -> Array:
+        return x.data
+
+    def strided(self, x: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+        return ms.ops.auto_generate.as_strided(x, tuple(shape), tuple(strides), offset)
+
+    def around_calls(self, module: Any, wrapper: Callable[..., Any]) -> None:
+        super().around_calls(module, wrapper)
+        module.register_forward_pre_hook(_no_change)
 
 
 MODULES = MindSporeModules()

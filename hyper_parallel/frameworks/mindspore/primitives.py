@@ -113,9 +113,10 @@ class MindSporePrimitives(Framework):
         """Zeros of the first source's type that autograd takes to depend on `sources`, with no kernel launched."""
         if not any(map(private.is_tracked, sources)):
             return self.full(shape, 0, sources[0])
+        blanks = [(source.shape, self.empty((0,), source)) for source in sources]  # the node must not keep the sources
         [result] = private.autograd_node(
-            lambda _: [self.full(shape, 0, sources[0])],
-            lambda _: [self.full(source.shape, 0, source) for source in sources],
+            lambda _: [self.full(shape, 0, blanks[0][1])],
+            lambda _: [self.full(size, 0, like) for size, like in blanks],
             list(sources),
         )
         return result

@@ -34,6 +34,7 @@ from mindspore.common._grad_function import _Function  # noqa: E402
 from mindspore.graph import api as _api  # noqa: E402
 from mindspore.graph._utils import pijit_context  # noqa: E402
 from mindspore.ops.composite import base as _composite  # noqa: E402
+from mindspore.ops.function import clip_func as _clipping  # noqa: E402
 
 # In their packages, functions of the same names hide these modules.
 _recompute: Any = importlib.import_module("mindspore.common.recompute")
@@ -151,8 +152,11 @@ _SEAMS: dict[str, tuple[Any, str]] = {
     "grad operation": (_composite.GradOperation, "__call__"),
     "end of forward": (type(_executor), "end_graph"),
     "backward": (type(_executor), "grad"),
+    "total norm": (_clipping, "_cal_total_norm"),
     "cell bprop": (ms.nn.Cell, "_call_custom_bprop"),
     "cell bprop result": (type(_executor), "call_custom_bprop"),
+    "push saving hooks": (type(_executor), "push_saved_tensor_hook"),
+    "pop saving hooks": (type(_executor), "pop_saved_tensor_hook"),
     "recompute": (_recompute, "recompute_without_reentrant"),
 }
 

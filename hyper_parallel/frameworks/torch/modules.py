@@ -1,12 +1,22 @@
 """Access to the parts of a `torch.nn.Module`."""
 
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+from torch import nn
+
 from hyper_parallel.base.framework import Array
-from hyper_parallel.base.modules import Modules, Slot
+from hyper_parallel.base.modules import Modules, SavingHooks, Slot
 
 
 class TorchModules(Modules):
+    call_method = "_call_impl"
+    containers = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+    parameter_lists = (nn.ParameterList, nn.ParameterDict)
+
     def children(self, module: Any) -> dict[str, Any]:
         return dict(module._modules)
 
@@ -18,6 +28,101 @@ class TorchModules(Modules):
 
     def replace(self, slot: Slot, tensor: Array) -> None:
         setattr(slot.module, slot.attribute, tensor)
+
+    def no_grad(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.no_grad()  # type: ignore[no-any-return]
+
+    def lacks_storage(self, tensor: Array) -> bool:
+        return bool(tensor.is_meta)
+
+    def successor(self, declared: Array, value: Array) -> Array:
+        return nn.Parameter(value, declared.requires_grad) if isinstance(declared, nn.Parameter) else value
+
+    def initialize(self, model: Any, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """A rehearsal counts the writes. A tensor that its constructor wrote more often has a recipe that is lost."""
+        with self._standing_in(model, set()) as stand_ins:
+            self._run_initializers(model)
+        known = {id(new) for declared, new in pairs if stand_ins[id(new)]._version >= max(declared._version, 1)}
+        # A write through `.data` is not counted, so a tensor that nothing seems to write gets its chance too.
+        known |= {id(new) for declared, new in pairs if not declared._version}
+        with self._standing_in(model, known):
+            self._run_initializers(model)
+
+    @contextlib.contextmanager
+    def _standing_in(self, model: Any, kept: set[int]) -> Iterator[dict[int, Array]]:
+        """Put meta tensors, on which writes do nothing, in the place of all tensors whose ids are not `kept`.
+
+        A tied tensor is kept only under its first name, since models tie their weights after initialising them.
+        """
+        first = {id(slot.tensor): (slot.module, slot.attribute) for slot in reversed(self.slots(model))}
+        slots = [
+            slot
+            for slot in self.slots(model)
+            if id(slot.tensor) not in kept or (slot.module, slot.attribute) != first[id(slot.tensor)]
+        ]
+        stand_ins = {
+            id(slot.tensor): self.successor(
+                slot.tensor, torch.empty(slot.tensor.shape, dtype=slot.tensor.dtype, device="meta")
+            )
+            for slot in slots
+        }
+        try:
+            for slot in slots:
+                self.replace(slot, stand_ins[id(slot.tensor)])
+            with torch.no_grad():
+                yield stand_ins
+        finally:
+            for slot in slots:
+                self.replace(slot, slot.tensor)
+
+    def _run_initializers(self, model: Any) -> None:
+        """As a constructor does: each layer resets itself, and then the model goes over its layers."""
+        visits = list(_children_first(model, None))
+        for module, _ in visits:
+            reset = _method(module, "reset_parameters") or _method(module, "_reset_parameters")
+            if reset is not None:
+                reset()
+        for module, init_weights in visits:
+            if init_weights is not None:
+                init_weights(module)
+
+    def saving(self, hooks: SavingHooks) -> contextlib.AbstractContextManager[Any]:
+        return torch.autograd.graph.saved_tensors_hooks(*hooks)  # type: ignore[no-any-return]
+
+    def saving_hooks(self) -> SavingHooks | None:
+        return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
+
+    def is_recomputed(self, module: Any) -> bool:
+        hooks = self.saving_hooks()
+        inside = hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+        return inside or torch._C._current_graph_task_id() >= 0  # the reentrant kind runs within the backward pass
+
+    def is_leaf(self, x: Array) -> bool:
+        return bool(x.is_leaf)
+
+    def detached(self, x: Array) -> Array:
+        return x.detach()
+
+    def strided(self, x: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+        return x.as_strided(shape, strides, offset)
+
+
+def _children_first(module: Any, init_weights: Any) -> Iterator[tuple[Any, Any]]:
+    """Each module with the `_init_weights` of the nearest model around it, which is how transformers names it."""
+    init_weights = _method(module, "_init_weights", module) or init_weights
+    for child in module.children():
+        yield from _children_first(child, init_weights)
+    yield module, init_weights
+
+
+def _method(module: Any, name: str, *args: Any) -> Callable[..., Any] | None:
+    """The module's method of this name, if it has one that takes `args`."""
+    method: Any = getattr(module, name, None)
+    try:
+        inspect.signature(method).bind(*args)
+    except TypeError:
+        return None
+    return method  # type: ignore[no-any-return]
 
 
 MODULES = TorchModules()

@@ -1,0 +1,50 @@
+"""Puts off the reduction of gradients while micro-batches accumulate."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from hyper_parallel.base import tree
+from hyper_parallel.tensor import buckets
+from hyper_parallel.tensor.deferral import deferring
+from hyper_parallel.tensor.dtensor import is_dtensor, moved, wrap
+from hyper_parallel.tensor.strict import Why
+
+_WHY = Why("reduce_gradients", "the gradients of replicas are summed", asked=True)
+
+
+@contextlib.contextmanager
+def deferred_reduction(enabled: bool = True) -> Iterator[None]:
+    """Gradients that are taken in this block are not yet summed over replicas.
+
+    In PyTorch the next backward pass outside it reduces them, and so does reading a `.grad`. `hp.value_and_grad`
+    returns them as pending sums: add those up, and give the total to `hp.reduce_gradients`.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.callback(deferring.reset, deferring.set(enabled))
+        if "torch" in sys.modules:  # its backward pass may run on other threads, so it keeps a flag of its own
+            leaves = importlib.import_module("hyper_parallel.frameworks.torch.leaves")
+            stack.enter_context(leaves.deferred_reduction(enabled))
+        yield
+
+
+def reduce_gradients(gradients: Any) -> Any:
+    """A tensor, or lists, tuples and dicts of them, with the pending sums settled in few and large collectives."""
+    pending = tree.leaves(gradients, _is_pending)
+    if not pending:
+        return gradients
+    xp = pending[0]._spec.xp
+    layouts = [tensor.layout.with_pending(()) for tensor in pending]
+    # Buckets sum over every axis that does not split a tensor.
+    terms = [
+        moved(tensor, layout.with_pending((axis, "sum") for axis in buckets.summed_axes(layout)), _WHY)._shards
+        for tensor, layout in zip(pending, layouts)
+    ]
+    totals = buckets.reduce_gradients(xp, list(zip(terms, layouts)))
+    return tree.replace_leaves(gradients, (wrap(xp, *each) for each in zip(totals, layouts)), _is_pending)
+
+
+def _is_pending(value: Any) -> bool:
+    return is_dtensor(value) and bool(value.layout.pending)
