@@ -175,7 +175,7 @@ def consecutive(split: Split) -> Split:
 
 def extended(split: Split, before: int, after: int) -> Split:
     """A contiguous split with more elements at both ends, which go to the ranks that hold the ends."""
-    lengths = split.lengths()
+    lengths = split.lengths().copy()
     holders = lengths.nonzero()[0].tolist() or [0]
     lengths[holders[0]] += before
     lengths[holders[-1]] += after
