@@ -21,6 +21,11 @@ _DTYPES = {
     if isinstance(native, torch.dtype)
 }
 _ENGINE_APPLY = vars(torch._C._FunctionBase)["apply"]
+_AS_BITS = {  # the types that NumPy lacks
+    native: getattr(torch, f"uint{8 * native.itemsize}")
+    for native, dtype in _DTYPES.items()
+    if dtype.name.startswith(("bfloat16", "float8", "complex32"))
+}
 NATIVE_DTYPES = {dtype.name: native for native, dtype in _DTYPES.items()}
 
 
@@ -96,13 +101,13 @@ class TorchPrimitives(Framework):
         x = torch.from_numpy(np.asarray(array) if array.flags.writeable else np.array(array))
         if dtype is not None and _DTYPES[x.dtype] != dtype:
             x = x.view(getattr(torch, dtype.name))
-        return x if like is None else x.to(like.device)
+        return x if like is None or like.is_cpu else x.to(like.device)
 
     def to_numpy(self, x: Array) -> np.ndarray:
-        x = with_storage(x.detach()).cpu().resolve_conj().resolve_neg()
-        if x.dtype == torch.bfloat16 or _DTYPES[x.dtype].name.startswith(("float8", "complex32")):
-            x = x.view(getattr(torch, f"uint{8 * x.element_size()}"))
-        return x.numpy()
+        x = with_storage(x)
+        if x.dtype in _AS_BITS:
+            x = x.detach().resolve_conj().resolve_neg().view(_AS_BITS[x.dtype])
+        return x.numpy(force=True)
 
     def to_device(self, x: Array, device_type: str) -> Array:
         if device_type == "cpu" or x.device.type != "cpu":
