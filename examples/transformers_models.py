@@ -85,9 +85,7 @@ def main():
     if hp.current_rank() in (None, 0):
         print(tokenizer.decode(continuation))
         print(f"Same tokens as one device: {is_same}. Relative errors:", *(f"{k} {v:.1e};" for k, v in errors.items()))
-        print(
-            f"{len(traced.collectives)} collectives moved {traced.bytes:,} bytes, with {len(traced.fallbacks)} fallbacks."
-        )
+        print(f"{len(traced.collectives)} collectives, {traced.bytes:,} bytes, {len(traced.fallbacks)} fallbacks.")
     # One device's own float32 gradients are up to 3e-3 from the float64 ones in these models.
     if not is_same or max(errors.values()) > 1e-2 or traced.fallbacks:
         raise SystemExit("The sharded model differs from one device.")
