@@ -14,6 +14,7 @@ import re
 import socket
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import hyper_parallel as hp
@@ -58,6 +59,7 @@ def prepare(name: str, folder: str):
     from torch.distributed import fsdp, init_process_group
     from torch.distributed.device_mesh import init_device_mesh
 
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # about in-place ops, of which this model has none
     rank = mesh.get_local_rank()
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)

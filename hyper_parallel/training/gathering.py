@@ -138,6 +138,7 @@ class Saver:
     def __init__(self, modules: Modules, xp: Framework) -> None:
         self._modules, self._xp, self._outer = modules, xp, modules.saving_hooks()
         self._places: dict[int, _Place] = {}
+        self._storages: list[Any] = []  # held so that no other tensor gets one of those addresses
         self._versions: dict[_Place, int] = {}
 
     @property
@@ -149,12 +150,13 @@ class Saver:
             for host, shard in enumerate(tensor._shards):
                 if all(shard.shape) and shard.is_contiguous():
                     place = _Place(gathering, member, host, shard.storage_offset(), tensor._spec)
-                    self._places[shard.untyped_storage().data_ptr()] = place
+                    self._storages.append(shard.untyped_storage())
+                    self._places[self._storages[-1].data_ptr()] = place
 
     def close(self) -> None:
         """The layer has run. Its parameters must now stay as they are until the backward pass."""
         self._versions = {place: self._version(place) for place in self._places.values()}
-        self._places = {}
+        self._places, self._storages = {}, []
 
     def _version(self, place: _Place) -> int:
         return self._xp.version(place.gathering.parameters[place.member]._shards[place.host])

@@ -206,6 +206,41 @@ def test_layers_that_read_or_write_weights_in_their_own_way():
     assert_same_gradients(model, reference)
 
 
+def test_a_custom_function_autocast_and_inference():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            return grad * weight, (grad * x).sum(0)
+
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                x = torch.nn.functional.linear(x, self.weight)
+            return Product.apply(x.float(), self.bias)
+
+    torch.manual_seed(0)
+    reference, x = Scaled(3, 5), torch.eye(3)
+    model = hp.fully_shard(copy.deepcopy(reference), LINE)
+    model(batch(x, LINE)).sum().backward()
+    reference(x).sum().backward()
+    assert_same_gradients(model, reference)
+    with torch.inference_mode():
+        torch.testing.assert_close(model(x).full_tensor(), reference(x))
+
+
+def test_running_statistics_are_kept_in_mindspore():
+    reference, model, x = nn.BatchNorm1d(5).set_train(), nn.BatchNorm1d(5).set_train(), ms.Tensor(floats(6, 5))
+    hp.fully_shard(model, LINE)
+    np.testing.assert_allclose(to_numpy(model(batch(x, LINE))), reference(x).asnumpy(), atol=1e-5)
+    np.testing.assert_allclose(to_numpy(model.moving_mean), reference.moving_mean.asnumpy(), atol=1e-6)
+
+
 def test_other_hooks_on_saved_tensors_see_all_but_the_weights():
     shapes = set()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.add(x.shape) or [x], lambda box: box[0]):

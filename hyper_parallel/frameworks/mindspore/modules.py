@@ -58,7 +58,7 @@ class MindSporeModules(Modules):
                 vars(cell)[name] = type(value)([tensor if item is slot.tensor else item for item in value])
 
     def no_grad(self) -> contextlib.AbstractContextManager[Any]:
-        return private.no_grad()  # type: ignore[no-any-return]
+        return private.no_grad()
 
     def lacks_storage(self, tensor: Array) -> bool:
         return bool(tensor.has_init or tensor.is_meta)
@@ -75,7 +75,7 @@ class MindSporeModules(Modules):
                 initializers.initialize(new, declared)
 
     def saving(self, hooks: SavingHooks) -> contextlib.AbstractContextManager[Any]:
-        return ms.saved_tensors_hooks(*hooks)  # type: ignore[no-any-return]
+        return ms.saved_tensors_hooks(*hooks)
 
     def saving_hooks(self) -> SavingHooks | None:
         return _hooks[-1] if _hooks else None

@@ -30,7 +30,7 @@ class TorchModules(Modules):
         setattr(slot.module, slot.attribute, tensor)
 
     def no_grad(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.no_grad()  # type: ignore[no-any-return]
+        return torch.no_grad()
 
     def lacks_storage(self, tensor: Array) -> bool:
         return bool(tensor.is_meta)
@@ -87,10 +87,10 @@ class TorchModules(Modules):
                 init_weights(module)
 
     def saving(self, hooks: SavingHooks) -> contextlib.AbstractContextManager[Any]:
-        return torch.autograd.graph.saved_tensors_hooks(*hooks)  # type: ignore[no-any-return]
+        return torch.autograd.graph.saved_tensors_hooks(*hooks)
 
     def saving_hooks(self) -> SavingHooks | None:
-        return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
+        return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
     def is_recomputed(self, module: Any) -> bool:
         hooks = self.saving_hooks()
@@ -122,7 +122,7 @@ def _method(module: Any, name: str, *args: Any) -> Callable[..., Any] | None:
         inspect.signature(method).bind(*args)
     except TypeError:
         return None
-    return method  # type: ignore[no-any-return]
+    return method
 
 
 MODULES = TorchModules()
