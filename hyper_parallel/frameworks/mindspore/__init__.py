@@ -1,10 +1,18 @@
 """MindSpore support, in PyNative mode."""
 
 from hyper_parallel.base.framework import import_all
-from hyper_parallel.frameworks.mindspore import compiled, custom_backward, gradients, guards, parameter
+from hyper_parallel.frameworks.mindspore import (
+    clipping,
+    compiled,
+    custom_backward,
+    gradients,
+    guards,
+    parameter,
+    replaced,
+)
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK
 
-for _module in (guards, parameter, compiled, gradients, custom_backward):
+for _module in (guards, parameter, compiled, gradients, custom_backward, clipping, replaced):
     _module.install()
 import_all(f"{__name__}.names")
 

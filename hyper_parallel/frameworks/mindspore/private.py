@@ -152,6 +152,7 @@ _SEAMS: dict[str, tuple[Any, str]] = {
     "grad operation": (_composite.GradOperation, "__call__"),
     "end of forward": (type(_executor), "end_graph"),
     "backward": (type(_executor), "grad"),
+    "global norm": (_clipping._ClipByGlobalNorm, "construct"),
     "total norm": (_clipping, "_cal_total_norm"),
     "cell bprop": (ms.nn.Cell, "_call_custom_bprop"),
     "cell bprop result": (type(_executor), "call_custom_bprop"),

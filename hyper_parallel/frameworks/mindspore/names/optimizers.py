@@ -1,0 +1,55 @@
+"""The fused kernels of MindSpore's optimizers. Those that are not elementwise, like Lamb's, must not be listed."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from mindspore import Tensor, ops
+
+from hyper_parallel.frameworks.mindspore import host, private
+from hyper_parallel.frameworks.mindspore.tensor import ROUTER
+from hyper_parallel.ops.updates import optimizer_update
+
+
+class _Places(NamedTuple):
+    written: tuple[int, ...]
+    gradient: int
+    returns_state: bool = True  # or else the parameter alone
+
+
+_KERNELS = {
+    "Adam": _Places((0, 1, 2), 9),
+    "AdamWeightDecay": _Places((0, 1, 2), 8),
+    "ApplyAdaMax": _Places((0, 1, 2), 8),
+    "ApplyAdadelta": _Places((0, 1, 2), 6),
+    "ApplyAdagrad": _Places((0, 1), 3),
+    "ApplyAdagradV2": _Places((0, 1), 3),
+    "ApplyAdamWithAmsgradV2": _Places((0, 1, 2, 3), 10),
+    "ApplyCenteredRMSProp": _Places((0, 1, 2, 3), 4, False),
+    "ApplyFtrl": _Places((0, 1, 2), 3, False),
+    "ApplyGradientDescent": _Places((0,), 2, False),
+    "ApplyMomentum": _Places((0, 1), 3, False),
+    "ApplyProximalAdagrad": _Places((0, 1), 5),
+    "ApplyRMSProp": _Places((0, 1, 2), 4, False),
+    "SGD": _Places((0, 3, 5), 1, False),
+}
+
+ROUTER.local(optimizer_update)(ops.ApplyGradientDescent)
+
+
+@ROUTER.route(*_KERNELS)
+def _route_update(func: Any, *args: Any) -> Any:
+    written, gradient, returns_state = _KERNELS[func.name]
+
+    def kernel(*local: Any) -> None:
+        func(*local[:gradient], _dense(local[gradient]), *local[gradient + 1 :])
+
+    with private.no_grad():
+        optimizer_update.apply(func.name, kernel, args, written, gradient)
+    return tuple(args[place] for place in written) if returns_state else args[0]
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    """These kernels refuse views, and a reduced gradient is a view of its bucket. This seldom needs a copy."""
+    if not host.on_host(gradient):
+        return gradient.contiguous()
+    return host.from_bits(np.require(host.memory_of(gradient), requirements="C"), gradient)
