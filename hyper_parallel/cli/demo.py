@@ -51,7 +51,7 @@ def _run(arguments: argparse.Namespace) -> None:
     tokenizer = files.read_tokenizer(folder)
     prompt = _encoded(tokenizer, arguments.prompt, arguments.new_tokens, files.read_config(folder))
     ranks = mesh["dp"] * mesh["tp"]
-    _progress(arguments, f"Running it whole, then on {_ranks(ranks, arguments.processes)}")
+    _progress(arguments, f"Running it on {_ranks(ranks, arguments.processes)}, then whole")
 
     job = {"folder": str(folder), "prompt": prompt, "new_tokens": arguments.new_tokens, **mesh}
     figures = _on_processes(job, ranks) if arguments.processes else _in_this_process(job)

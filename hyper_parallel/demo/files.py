@@ -4,9 +4,6 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import safetensors
-
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
 
 # The settings of transformers' GPT-2 that the model here has built in.
@@ -27,6 +24,9 @@ class Config(NamedTuple):
     width: int
     inner_width: int
     epsilon: float
+    embedding_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    residual_dropout: float = 0.0
 
     @property
     def head_width(self) -> int:
@@ -89,7 +89,8 @@ def read_config(folder: Path) -> Config:
     if width % heads:
         raise _damaged(path, "n_head does not divide n_embd")
     inner_width, epsilon = settings.get("n_inner") or 4 * width, float(settings.get("layer_norm_epsilon", 1e-5))
-    return Config(vocabulary, positions, layers, heads, width, inner_width, epsilon)
+    dropouts = [float(settings.get(key, 0.1)) for key in ("embd_pdrop", "attn_pdrop", "resid_pdrop")]
+    return Config(vocabulary, positions, layers, heads, width, inner_width, epsilon, *dropouts)
 
 
 def read_tokenizer(folder: Path) -> Any:
@@ -99,22 +100,6 @@ def read_tokenizer(folder: Path) -> Any:
         return Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # tokenizers raises the base class
         raise _damaged(folder / "tokenizer.json", error) from error
-
-
-def read_weights(folder: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """The weights of these names and shapes, in float32."""
-    path = folder / "model.safetensors"
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            stored = {key.removeprefix("transformer."): key for key in list(file.keys())}
-            weights = {name: file.get_tensor(stored[name]) for name in shapes if name in stored}
-    except (safetensors.SafetensorError, TypeError) as error:
-        raise _damaged(path, error) from error
-    for name, shape in shapes.items():
-        found = weights[name].shape if name in weights else "missing"
-        if found != shape:
-            raise _damaged(path, f"config.json gives {name} the shape {shape}, but it is {found}")
-    return {name: weight.astype(np.float32, copy=False) for name, weight in weights.items()}
 
 
 def _damaged(path: Path, problem: object) -> ValueError:

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
+from mindspore.common.initializer import initializer
 
-from hyper_parallel.demo.files import Config, read_config, read_weights
+from hyper_parallel.demo.files import Config
+from hyper_parallel.training.checkpoint import load
 
 Memory = tuple[Tensor, Tensor]
 """The keys and values of the tokens that one block has seen."""
@@ -17,8 +19,8 @@ class Projection(nn.Cell):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.weight = Parameter(Tensor(np.zeros((inputs, outputs), np.float32)))
-        self.bias = Parameter(Tensor(np.zeros(outputs, np.float32)))
+        self.weight = Parameter(initializer("zeros", (inputs, outputs)))
+        self.bias = Parameter(initializer("zeros", (outputs,)))
 
     def construct(self, x: Tensor) -> Tensor:
         return x @ self.weight + self.bias
@@ -30,6 +32,7 @@ class Attention(nn.Cell):
         self.heads, self.head_width = config.heads, config.head_width
         self.c_attn = Projection(config.width, 3 * config.width)
         self.c_proj = Projection(config.width, config.width)
+        self.dropout = nn.Dropout(p=config.attention_dropout)
 
     def construct(self, x: Tensor, future: Tensor, past: Memory | None) -> tuple[Tensor, Memory]:
         batch, length, width = x.shape
@@ -40,7 +43,7 @@ class Attention(nn.Cell):
         if past is not None:
             key, value = ops.cat([past[0], key], 2), ops.cat([past[1], value], 2)
         scores = query @ key.permute(0, 1, 3, 2) / math.sqrt(self.head_width)
-        mixed = ops.softmax(scores + future, -1) @ value
+        mixed = self.dropout(ops.softmax(scores + future, -1)) @ value
         return self.c_proj(mixed.permute(0, 2, 1, 3).reshape(batch, length, width)), (key, value)
 
 
@@ -61,11 +64,12 @@ class Block(nn.Cell):
         self.attn = Attention(config)
         self.ln_2 = nn.LayerNorm((config.width,), epsilon=config.epsilon)
         self.mlp = Mlp(config)
+        self.dropout = nn.Dropout(p=config.residual_dropout)
 
     def construct(self, x: Tensor, future: Tensor, past: Memory | None) -> tuple[Tensor, Memory]:
         attended, memory = self.attn(self.ln_1(x), future, past)
-        x = x + attended
-        return x + self.mlp(self.ln_2(x)), memory
+        x = x + self.dropout(attended)
+        return x + self.dropout(self.mlp(self.ln_2(x))), memory
 
 
 class GPT2(nn.Cell):
@@ -76,6 +80,7 @@ class GPT2(nn.Cell):
         self.config = config
         self.wte = nn.Embedding(config.vocabulary, config.width, embedding_table="zeros")
         self.wpe = nn.Embedding(config.positions, config.width, embedding_table="zeros")
+        self.dropout = nn.Dropout(p=config.embedding_dropout)
         self.h = nn.CellList([Block(config) for _ in range(config.layers)])
         self.ln_f = nn.LayerNorm((config.width,), epsilon=config.epsilon)
 
@@ -83,7 +88,7 @@ class GPT2(nn.Cell):
         """The logits, and what to pass as `past` with the tokens that follow."""
         (batch, length), seen = ids.shape, past[0][0].shape[2] if past else 0
         future = Tensor(np.triu(np.full((length, seen + length), -np.inf, np.float32), seen + 1))
-        x = self.wte(ids) + self.wpe(Tensor(np.arange(seen, seen + length)))
+        x = self.dropout(self.wte(ids) + self.wpe(Tensor(np.arange(seen, seen + length))))
         memories = []
         for number, block in enumerate(self.h):
             x, memory = block(x, future, past[number] if past else None)
@@ -106,12 +111,11 @@ class GPT2(nn.Cell):
         return [[step[row][0] for step in steps] for row in range(len(ids))]
 
 
-def load(folder: Path) -> GPT2:
-    """The model that transformers saved in `folder`."""
-    model = GPT2(read_config(folder))
-    parameters = {checkpoint_name(name): parameter for name, parameter in model.parameters_and_names()}
-    for name, weight in read_weights(folder, {name: each.shape for name, each in parameters.items()}).items():
-        parameters[name].set_data(Tensor.from_numpy(weight))
+def load_weights(model: GPT2, folder: Path) -> GPT2:
+    """Fill `model` with what transformers saved in `folder`. A rank reads only the slices that it holds."""
+    state = {checkpoint_name(name): parameter for name, parameter in model.parameters_and_names()}
+    unused = ["*.attn.bias", "*.attn.masked_bias", "lm_head.weight"]  # causal masks, and the embedding again
+    load(state, folder, rename=lambda name: name.removeprefix("transformer."), allow_unread=unused)
     return model
 
 

@@ -1,4 +1,4 @@
-"""Runs GPT-2 whole and then sharded, and reports what the sharding changed and what it cost.
+"""Runs GPT-2 sharded and then whole, and reports what the sharding changed and what it cost.
 
 As ``python -m hyper_parallel.demo.measure JOB REPORT`` this is one rank's program. Both arguments are JSON files.
 """
@@ -12,12 +12,15 @@ import numpy as np
 from mindspore import Tensor
 
 from hyper_parallel.base.framework import framework_named
-from hyper_parallel.demo.gpt2 import GPT2, load
+from hyper_parallel.demo.files import read_config
+from hyper_parallel.demo.gpt2 import GPT2, load_weights
 from hyper_parallel.demo.sharding import shard
 from hyper_parallel.layout.acting import current_rank
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.tensor.distribute import distribute_tensor, init_device_mesh
 from hyper_parallel.tensor.trace import Trace, trace
+from hyper_parallel.transport.simulated import SimulatedTransport
+from hyper_parallel.transport.world import using_transport
 
 
 class _Outcome(NamedTuple):
@@ -38,16 +41,17 @@ def measure(folder: str, dp: int, tp: int, prompt: list[int], new_tokens: int) -
     """The demo's figures, on the first rank. Each of the `dp` replicas gets the prompt as its row of the batch."""
     framework_named("mindspore")  # which makes the CPU kernels synchronous, and so quicker, for the plain model too
     mesh = init_device_mesh("cpu", (dp, tp), mesh_dim_names=("dp", "tp"))
-    model = load(Path(folder))
+    path = Path(folder)
+    config = read_config(path)
+    model = load_weights(shard(GPT2(config), mesh), path)
     whole_bytes = sum(parameter.nbytes for parameter in model.get_parameters())
-    plain = None if current_rank() else _run(model, Tensor([prompt]), new_tokens)
-
-    shard(model, mesh)
     ids = distribute_tensor(Tensor([prompt] * dp), Layout.from_device_mesh(mesh)("dp", "None"))
     with trace() as everything:
         sharded = _run(model, ids, new_tokens)
-    if plain is None:
+    if current_rank():
         return None
+    with using_transport(SimulatedTransport()):  # the other ranks take no part in this load
+        plain = _run(load_weights(GPT2(config), path), Tensor([prompt]), new_tokens)
     held = sum(parameter.layout.local_sizes() * parameter.itemsize for parameter in model.get_parameters())
     return {
         "tokens": sharded.tokens,

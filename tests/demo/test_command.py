@@ -93,11 +93,11 @@ def configured(**settings):
         (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer.json"),
         (lambda folder: (folder / "tokenizer.json").write_text("{"), "tokenizer.json ("),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json ("),
-        (lambda folder: (folder / "model.safetensors").write_text("x"), "model.safetensors ("),
+        (lambda folder: (folder / "model.safetensors").write_text("x"), "model.safetensors is damaged"),
         (configured(model_type="llama"), "model_type='gpt2'"),
         (configured(n_head=None), "n_head is None"),
         (configured(n_head=5), "n_head does not divide"),
-        (configured(n_layer=3), "but it is missing"),
+        (configured(n_layer=3), "It lacks"),
         (configured(vocab_size=20), "the model has only 20"),
     ],
 )

@@ -9,11 +9,13 @@ IDS = [PROMPT, PROMPT[::-1], [1, 1, 2, 3, 5, 8]]
 
 
 def sharded(folder, shape):
-    from hyper_parallel.demo.gpt2 import load
+    from hyper_parallel.demo.files import read_config
+    from hyper_parallel.demo.gpt2 import GPT2, load_weights
     from hyper_parallel.demo.sharding import shard
 
     layout = hp.Layout(shape, ("dp", "tp"))
-    return shard(load(folder), layout.mesh), hp.distribute_tensor(ms.Tensor(IDS), layout("dp", "None"))
+    model = load_weights(shard(GPT2(read_config(folder)), layout.mesh), folder)
+    return model, hp.distribute_tensor(ms.Tensor(IDS), layout("dp", "None"))
 
 
 @pytest.mark.parametrize("shape", [(1, 2), (2, 2), (1, 5)])
