@@ -77,6 +77,10 @@ class Framework(abc.ABC):
         """Whether `x` can be a shard, which a sparse or quantized tensor cannot."""
         return True
 
+    def has_values(self, x: Array) -> bool:
+        """Whether `x` is more than a shape, which a meta tensor and most tensors of a dry run are not."""
+        return True
+
     # Making and converting arrays
 
     @abc.abstractmethod
@@ -133,7 +137,7 @@ class Framework(abc.ABC):
     def pack(self, x: Array, pieces: Sequence[Piece]) -> Array:
         """The pieces of `x`, end to end in a new flat buffer."""
         buffer, start = self.empty((sum(piece.size for piece in pieces),), x), 0
-        for piece in pieces:
+        for piece in pieces if self.has_values(x) else ():
             slot = self.reshape(self.read(buffer, (slice(start, start + piece.size),)), piece.shape)
             self.write(slot, (), self.read(x, piece.where))
             start += piece.size
@@ -174,7 +178,7 @@ class Framework(abc.ABC):
 
     def checksum(self, x: Array) -> int:
         """A checksum of the values, equal on processes that hold equal values."""
-        return zlib.crc32(self.to_numpy(x).tobytes())
+        return zlib.crc32(self.to_numpy(x).tobytes()) if self.has_values(x) else 0
 
     # Gradients. The defaults suit a framework that has none.
 

@@ -70,7 +70,7 @@ def share_values(ranks: tuple[int, ...], value: Any, why: Why) -> list[Any]:
     """
     transport = current_transport()
     rank = transport.rank
-    if rank is None or len(ranks) == 1:
+    if rank is None or len(ranks) == 1 or not transport.has_peers:
         return [value]
 
     def all_gather(post: Post) -> np.ndarray:

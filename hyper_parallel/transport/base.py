@@ -49,6 +49,7 @@ class Transport(abc.ABC):
     name: str
     rank: int | None = None  # this process's rank, and None if it hosts them all
     world_size: int | None = None
+    has_peers = True  # whether the ranks that it does not host exist, which in a dry run they do not
     checking = False  # whether ranks compare what they do, which only separate processes need
 
     @abc.abstractmethod

@@ -37,6 +37,8 @@ class TorchGenerator(random.Generator):
     def generate(
         self, key: int, shape: Sequence[int], indices: Sequence[np.ndarray], distribution: Distribution, like: Tensor
     ) -> Tensor:
+        if not self.xp.has_values(like.new_empty(0)):  # nothing made here would have any
+            return like.new_empty([len(each) for each in indices])
         block = random.HOST_BLOCK if like.is_cpu else _DEVICE_BLOCK
         return counters.generate(key, shape, indices, distribution, like, torch, block).detach()
 

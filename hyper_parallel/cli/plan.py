@@ -1,0 +1,124 @@
+"""``hyper-parallel plan``: what a step of a language model would cost on each of several meshes."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from hyper_parallel.cli.arguments import parse_mesh
+from hyper_parallel.tools.dry_run import checked_bandwidths, dry_run
+from hyper_parallel.tools.dry_tables import Comparison
+from hyper_parallel.tools.workload import Workload, check_axes, model_config
+
+_EXAMPLES = """\
+dp splits the batch, sp the sequence, and tp the vocabulary, the heads and the MLP.
+A training step is a forward pass, a backward pass and AdamW. No weights are downloaded.
+
+examples:
+  hyper-parallel plan openai-community/gpt2 --mesh dp=8 --mesh dp=2,tp=4 --batch 64 --seq 1024
+  hyper-parallel plan config.json --mesh dp=128,tp=8 --batch 128 --seq 4096 --fully-shard --recompute \\
+      --bandwidth dp=25,tp=300 --html plan.html"""
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_UNITS = {"": 1e9, "MB": 1e6, "GB": 1e9, "TB": 1e12, "GiB": 2**30, "Gb": 1e9 / 8, "Gbit": 1e9 / 8}
+_BANDWIDTH = re.compile(r"(?:(\w+)\s*=\s*)?(\d+\.?\d*|\.\d+)(?:\s*([MGT]i?[Bb](?:it)?)(?:/s|ps)?)?(?:[\s,]+|$)")
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "plan",
+        help="estimate a model's memory and communication on a mesh",
+        description="Run one step of a GPT-2 or a Llama with shapes only, as one rank, and report what it costs.",
+        epilog=_EXAMPLES,
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL_OR_CONFIG", help="a name on Hugging Face, a folder, or a config.json")
+    add("--mesh", required=True, nargs="+", action="append", help="as in dp=128,tp=8; repeat the flag to compare")
+    add("--batch", required=True, type=_positive, metavar="B", help="sequences in a step, over all ranks")
+    add("--seq", required=True, type=_positive, metavar="S", help="tokens in a sequence")
+    add("--dtype", default="bfloat16", type=_dtype, choices=_DTYPES.values(), help="(default: bfloat16)")
+    add("--fully-shard", action="store_true", help="also split parameters, gradients and optimizer state over dp")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--inference", action="store_true", help="read a prompt into the key-value cache instead of training")
+    mode("--recompute", action="store_true", help="recompute each block's activations in the backward pass")
+    add("--bandwidth", nargs="+", metavar="GB/S", help="into a rank, as in dp=25,tp=300 or dp=400Gb/s, or one for all")
+    add("--html", type=Path, metavar="FILE", help="also write the report as a self-contained page")
+    add("--json", action="store_true", help="print a JSON list, with a report for each mesh")
+    parser.set_defaults(handler=_plan)
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    meshes = [parse_mesh(" ".join(words)) for words in arguments.mesh]
+    bandwidth = arguments.bandwidth and parse_bandwidth(" ".join(arguments.bandwidth))
+    for mesh in meshes:
+        check_axes(mesh)
+        checked_bandwidths(bandwidth, mesh)
+    if arguments.html and not arguments.html.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {arguments.html}: there is no folder {arguments.html.parent}.")
+    options = {name: getattr(arguments, name) for name in ("dtype", "inference", "fully_shard", "recompute")}
+    workload = Workload(model_config(read_settings(arguments.model)), arguments.batch, arguments.seq, **options)
+    runs = [dry_run(workload.build, workload.step, mesh, bandwidth=bandwidth) for mesh in meshes]
+    comparison = Comparison(runs, _title(arguments))
+    print(json.dumps([run.to_dict() for run in runs], indent=1) if arguments.json else comparison)
+    if arguments.html:
+        arguments.html.write_text(comparison.page(), encoding="utf-8")
+
+
+def _title(arguments: argparse.Namespace) -> str:
+    extras = ", fully sharded" * arguments.fully_shard + ", with recomputation" * arguments.recompute
+    step = "inference" if arguments.inference else "a training step"
+    return f"{arguments.model}: {step} on {arguments.batch} x {arguments.seq} tokens in {arguments.dtype}{extras}"
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _dtype(text: str) -> str:
+    return _DTYPES.get(text.lower(), text.lower())
+
+
+def parse_bandwidth(text: str) -> dict[str, float] | float:
+    """Bytes a second, for each axis or for all. A bare number is in GB/s."""
+    found = _BANDWIDTH.findall(text.strip())
+    names = [name for name, _, _ in found]
+    is_whole = found and not _BANDWIDTH.sub("", text.strip()) and all(unit in _UNITS for _, _, unit in found)
+    if not is_whole or len(set(names)) < len(names) or ("" in names and len(names) > 1):
+        raise ValueError(f"Cannot read the bandwidth {text!r}. Write GB/s as in dp=25,tp=300, or a unit: dp=400Gb/s.")
+    rates = {name: float(number) * _UNITS[unit] for name, number, unit in found}
+    return rates.get("", rates)
+
+
+def read_settings(model: str) -> dict[str, Any]:
+    """The contents of a model's config.json."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        path /= "config.json"
+    elif not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model) and path.suffix != ".json":
+        path = _downloaded(model)
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file {path}. Give a config.json, its folder, or a name on Hugging Face.")
+    try:
+        settings = json.loads(path.read_bytes())  # which knows the encodings that editors save in
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}.") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} holds a {type(settings).__name__}, but a config.json holds one object.")
+    return settings
+
+
+def _downloaded(name: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(name, "config.json"))
+    except ImportError as error:
+        raise ImportError(f"Fetching {name} needs huggingface_hub: `pip install 'hyper_parallel[plan]'`.") from error
+    except Exception as error:  # its HTTP client raises types of its own
+        raise OSError(
+            f"{name} is no file or folder, and Hugging Face did not give its config.json ({type(error).__name__}). "
+            "Check the name, log in if the model is gated, or give the file."
+        ) from error

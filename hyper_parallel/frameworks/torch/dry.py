@@ -1,0 +1,222 @@
+"""Runs PyTorch on shapes alone, below autograd, and counts the memory that tensors would hold."""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tag, Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hyper_parallel.base import tree
+from hyper_parallel.base.dry import Ledger, needs_values
+from hyper_parallel.frameworks.torch.hollow import Form, Hollow, has_values, values_of
+from hyper_parallel.tensor.dtensor import DTensor
+
+# Models branch on positions, masks and step counters, so tensors up to these sizes are really computed.
+_MOST_INTEGERS = 2**23
+_MOST_FLOATS = 2**10
+
+_aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@contextlib.contextmanager
+def shapes_only(ledger: Ledger) -> Iterator[None]:
+    """In this block new tensors are hollow, and `ledger` counts them. Older ones and the generator stay unchanged."""
+    with torch.random.fork_rng(devices=[]), _ShapesOnly(ledger):
+        yield
+
+
+class _Traits(NamedTuple):
+    """What an operator's schema and tags say about it."""
+
+    written: tuple[tuple[int, str], ...]  # the positions and names of the arguments that it overwrites
+    is_composite: bool
+    is_random: bool
+    is_uninitialised: bool
+    reads_values: bool
+    changes_form: bool
+
+
+@functools.cache
+def _traits(func: Any) -> _Traits:
+    arguments = enumerate(func._schema.arguments)
+    return _Traits(
+        tuple((i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write),
+        func.has_kernel_for_dispatch_key(_COMPOSITE) and not func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU),
+        Tag.nondeterministic_seeded in func.tags,
+        "empty" in func.__name__,
+        Tag.data_dependent_output in func.tags or Tag.dynamic_output_shape in func.tags,
+        Tag.inplace_view in func.tags,
+    )
+
+
+class _Output:
+    """One tensor that an operator returns: a new one, or the operand numbered `source`, or a view of that."""
+
+    def __init__(self, result: Tensor, operands: list[Tensor]) -> None:
+        self.form = Form.of(result)
+        self.source = next((i for i, x in enumerate(operands) if torch._C._is_alias_of(x, result)), None)
+        self.is_operand = self.source is not None and result is operands[self.source]
+        dtype = result.dtype
+        most = 0 if dtype.is_complex else _MOST_FLOATS if dtype.is_floating_point else _MOST_INTEGERS
+        self.is_small = math.prod(result.shape) <= most
+
+
+class _ShapesOnly(TorchDispatchMode):
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+        self._outcomes: dict[Hashable, Any] = {}  # meta kernels are slow, and a model repeats its layers
+        self._overwritten: set[torch.UntypedStorage] = set()  # of real tensors, whose values would have changed
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or PyTorch imports its compiler, and wraps every call
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented
+        traits, operands = _traits(func), tree.leaves((args, kwargs), _is_tensor)
+        if func.namespace == "profiler" or _stays_on_meta(operands, kwargs):
+            return func(*args, **kwargs)
+        if traits.is_composite:  # inference mode skips the layer that takes these apart
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if traits.changes_form:
+            return _reformed(func, args, kwargs)
+        self._follow_phase()
+        return self._run(_aten.clone.default if func is _aten.lift_fresh.default else func, args, kwargs, operands)
+
+    def _run(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        traits = _traits(func)
+        is_known = not traits.is_uninitialised and all(map(self._is_known, operands))
+        if is_known and traits.reads_values:
+            return self._computed(func, args, kwargs, operands)
+        outcome = self._outcome(func, args, kwargs, operands)
+        outputs = tree.leaves(outcome, _is_output)
+        written = tree.leaves([args[i] if i < len(args) else kwargs.get(n) for i, n in traits.written], _is_tensor)
+        if (
+            is_known
+            and (written or all(output.source is None for output in outputs))
+            and all(type(x) is Hollow for x in written)
+            and all(output.is_small and not (traits.is_random and output.form.shape) for output in outputs)
+        ):
+            return self._computed(func, args, kwargs, operands)
+        for x in written:
+            self._forget(x)
+        return tree.map_leaves(lambda output: self._made(output, operands), outcome, _is_output)
+
+    def _outcome(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        """The operator's result, with an `_Output` for each tensor."""
+        key = func, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype()
+        if key not in self._outcomes:
+            metas = [Form.of(x).on(torch.UntypedStorage(0, device="meta")) for x in operands]
+            meta_args, meta_kwargs = tree.replace_leaves((args, dict(kwargs)), metas, _is_tensor)
+            if any(argument.name == "device" and argument.kwarg_only for argument in func._schema.arguments):
+                meta_kwargs.update(device=torch.device("meta"))
+            try:
+                result = func(*meta_args, **meta_kwargs)
+            except RuntimeError as error:
+                if _depends_on_values(func, operands):
+                    raise needs_values(func.overloadpacket.__name__.replace("_local_scalar_dense", "item")) from error
+                raise
+            self._outcomes[key] = tree.map_leaves(lambda x: _Output(x, metas), result, _is_tensor)
+        return self._outcomes[key]
+
+    def _computed(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        """Run the real kernel, and keep its values behind hollow tensors."""
+        plain = [values_of(x) for x in operands]
+        plain_args, plain_kwargs = tree.replace_leaves((args, kwargs), plain, _is_tensor)
+
+        def hollow(result: Tensor) -> Tensor:
+            output = _Output(result, plain)
+            made = self._made(output, operands)
+            if output.source is None:
+                made.untyped_storage().values = result.untyped_storage()
+            return made
+
+        return tree.map_leaves(hollow, func(*plain_args, **plain_kwargs), _is_tensor)
+
+    def _made(self, output: _Output, operands: list[Tensor]) -> Tensor:
+        if output.source is None:
+            return self._allocated(output.form)
+        base = operands[output.source]
+        if output.is_operand:
+            return base if base.shape == output.form.shape else self._resized(base, output.form)
+        with torch.inference_mode(base.is_inference()):
+            if type(base) is not Hollow:
+                return output.form.on(base.untyped_storage())
+            view = Hollow(output.form)
+        torch._functionalize_unsafe_set(view, base)  # shares the storage, and changes nothing else
+        return view
+
+    def _allocated(self, form: Form) -> Tensor:
+        tensor, ledger = Hollow(form), self._ledger
+        storage = tensor.untyped_storage()
+        storage.data_ptr = functools.partial(id, object())  # code tells storages apart by their addresses
+        # A backward pass records gradients only to recompute activations.
+        phase = "forward" if ledger.phase == "backward" and torch.is_grad_enabled() else ledger.phase
+        ledger.allocate(storage.nbytes(), phase)
+        weakref.finalize(storage, ledger.free, storage.nbytes(), phase)
+        return tensor
+
+    def _resized(self, x: Tensor, form: Form) -> Tensor:
+        """An `out=` argument that the operator found to be of another shape."""
+        storage = self._allocated(form).untyped_storage()
+        return _reformed(_aten.set_.source_Storage_storage_offset, (x, storage, form.offset, *form[:2]), {})
+
+    def _follow_phase(self) -> None:
+        ledger = self._ledger
+        if ledger.phase == "setup":
+            return
+        if torch._C._current_graph_task_id() >= 0:
+            ledger.phase = "backward"
+        elif ledger.phase != "forward":
+            ledger.enter("forward" if torch.is_grad_enabled() else "update")
+
+    def _is_known(self, x: Tensor) -> bool:
+        return has_values(x) and (type(x) is Hollow or x.untyped_storage() not in self._overwritten)
+
+    def _forget(self, x: Tensor) -> None:
+        if type(x) is Hollow:
+            x.untyped_storage().values = None
+        else:
+            self._overwritten.add(x.untyped_storage())
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor)
+
+
+def _is_output(value: Any) -> bool:
+    return type(value) is _Output
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.storage_offset(), value.dtype
+    return tuple(map(_key, value)) if isinstance(value, (list, tuple)) else (type(value), value)
+
+
+def _stays_on_meta(operands: list[Tensor], kwargs: dict[str, Any]) -> bool:
+    device = kwargs.get("device")
+    return device.type == "meta" if device is not None else bool(operands) and operands[0].is_meta
+
+
+def _depends_on_values(func: Any, operands: list[Tensor]) -> bool:
+    if func is _aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in operands[1:])
+    return _traits(func).reads_values
+
+
+def _reformed(func: Any, args: Any, kwargs: Any) -> Tensor:
+    """Run an operator that changes a tensor's shape or strides in place. Its meta kernel touches no memory."""
+    with torch._C._DisableTorchDispatch(), torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):
+        func(*args, **kwargs)
+    return args[0]

@@ -1,0 +1,136 @@
+"""Runs a step as one rank of a mesh of any size, to learn what it would cost."""
+
+import contextlib
+import gc
+import importlib
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from hyper_parallel.base import tree
+from hyper_parallel.base.dry import Ledger
+from hyper_parallel.base.framework import Array, framework_named, framework_of
+from hyper_parallel.base.modules import is_module, modules_of
+from hyper_parallel.layout.mesh import DeviceMesh
+from hyper_parallel.ops.random import FRAMEWORK_NAMES
+from hyper_parallel.tensor.describe import is_tensor
+from hyper_parallel.tensor.dtensor import DTensor
+from hyper_parallel.tensor.trace import trace
+from hyper_parallel.tools.dry_report import DryRun, Memory
+from hyper_parallel.transport.dry import DryTransport
+from hyper_parallel.transport.world import using_transport
+
+
+def dry_run(
+    build: Callable[[DeviceMesh], Any],
+    step: Callable[..., Any],
+    mesh: DeviceMesh | Mapping[str, int],
+    *,
+    bandwidth: Mapping[str, float] | float | None = None,
+    rank: int | None = None,
+    framework: str = "torch",
+) -> DryRun:
+    """Report the communication and memory of ``step(*build(mesh))`` on one rank, with no other rank and no data.
+
+    Args:
+        build: makes and shards the model. It returns that, or a tuple such as ``(model, optimizer)``.
+        step: makes a batch and runs one step. Given an optimizer it runs twice, and the second step is reported.
+        mesh: a mesh, or its axes as in ``{"dp": 128, "tp": 8}``.
+        bandwidth: the bytes that a rank can receive in a second, along each axis or along all.
+        rank: the rank to run as. By default it is the first, which has the largest of uneven shards.
+        framework: PyTorch runs on shapes alone. "mindspore" and "numpy" compute this rank's share, on made-up data.
+    """
+    if not callable(build) or not callable(step) or is_module(build):
+        raise TypeError(
+            f"dry_run takes a function that builds the model and one that runs a step, but got a "
+            f"{type(build).__name__} and a {type(step).__name__}. Call it as dry_run(build, step, mesh)."
+        )
+    if framework not in FRAMEWORK_NAMES:
+        raise ValueError(f"Unknown framework {framework!r}. Use one of {FRAMEWORK_NAMES}.")
+    mesh = _on_host(mesh)
+    bandwidths = checked_bandwidths(bandwidth, mesh)
+    transport = DryTransport(mesh, mesh.rank_list[0] if rank is None else rank)
+    ledger = Ledger()
+    with using_transport(transport), _shapes_only(framework, ledger):
+        built = build(mesh)
+        arguments = built if isinstance(built, tuple) else (built,)
+        _check_framework(_parameters(arguments), framework)
+        if tree.leaves(arguments, _is_optimizer):  # its first step makes its state
+            ledger.start_step()
+            step(*arguments)
+        gc.collect()
+        transport.received.clear()
+        ledger.start_step()
+        with trace() as traced:
+            step(*arguments)
+        ledger.enter("setup")
+        memory = _memory(arguments, ledger if framework == "torch" else None)
+    return DryRun(mesh, transport.rank, traced, transport.received, memory, bandwidths)
+
+
+def checked_bandwidths(given: Mapping[str, float] | float | None, mesh: DeviceMesh) -> dict[str, float] | None:
+    if given is None:
+        return None
+    by_axis = dict(given) if isinstance(given, Mapping) else dict.fromkeys(mesh.mesh_dim_names, given)
+    for axis, value in by_axis.items():
+        if not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+            raise ValueError(f"The bandwidth of {axis} must be a positive number, such as 50e9, but is {value!r}.")
+    missing = [axis for axis in mesh.mesh_dim_names if axis not in by_axis and mesh.size(axis) > 1]
+    if missing:
+        raise ValueError(f"There are bandwidths for {list(by_axis)}, but {mesh} also needs one for {missing}.")
+    return {axis: float(by_axis[axis]) for axis in mesh.mesh_dim_names if axis in by_axis}
+
+
+def _on_host(mesh: DeviceMesh | Mapping[str, int]) -> DeviceMesh:
+    if isinstance(mesh, DeviceMesh):
+        return DeviceMesh(mesh.shape, mesh.mesh_dim_names, mesh.rank_list)
+    if isinstance(mesh, Mapping):
+        return DeviceMesh(list(mesh.values()), list(mesh))
+    raise TypeError(f'dry_run needs a mesh, or its axes as in {{"dp": 128, "tp": 8}}, but got {mesh!r}.')
+
+
+def _shapes_only(framework: str, ledger: Ledger) -> contextlib.AbstractContextManager[None]:
+    framework_named(framework)
+    if framework != "torch":
+        return contextlib.nullcontext()
+    return importlib.import_module("hyper_parallel.frameworks.torch.dry").shapes_only(ledger)
+
+
+def _check_framework(tensors: list[Array], framework: str) -> None:
+    for found in {framework_of(_shard(tensor)).name for tensor in tensors} - {framework}:
+        raise TypeError(f"`build` made tensors of {found} in a dry run of {framework}. Pass framework={found!r}.")
+
+
+def _is_optimizer(value: Any) -> bool:
+    return any(base.__name__ == "Optimizer" for base in type(value).__mro__)
+
+
+def _parameters(built: Any) -> list[Array]:
+    """The tensors among what was built, and those of its models."""
+    models = [model for model in tree.leaves(built, is_module) if not _is_optimizer(model)]
+    return tree.leaves(built, is_tensor) + [tensor for model in models for tensor in _tensors_of(model)]
+
+
+def _tensors_of(owner: Any) -> list[Array]:
+    """Those of a model or an optimizer. MindSpore's optimizers are models, and keep their moments in tuples."""
+    slots = [slot.tensor for slot in modules_of(owner).slots(owner)] if is_module(owner) else []
+    return slots + (tree.leaves(vars(owner), is_tensor) if _is_optimizer(owner) else [])
+
+
+def _memory(built: Any, ledger: Ledger | None) -> Memory:
+    parameters = _parameters(built)
+    state = [tensor for optimizer in tree.leaves(built, _is_optimizer) for tensor in _tensors_of(optimizer)]
+    held = _bytes(parameters)
+    gradients, activations, peak = (ledger.gradients, ledger.activations, ledger.peak) if ledger else (None,) * 3
+    return Memory(held, gradients, _bytes(parameters + state) - held, activations, peak)
+
+
+def _bytes(tensors: Iterable[Array]) -> int:
+    """What this rank holds of `tensors`, with tied ones counted once."""
+    shards = map(_shard, {id(tensor): tensor for tensor in tensors}.values())
+    return sum(math.prod(shard.shape) * framework_of(shard).dtype(shard).itemsize for shard in shards)
+
+
+def _shard(tensor: Array) -> Array:
+    return tensor._shards[0] if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,103 @@
+import dataclasses
+import gc
+import itertools
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import hyper_parallel as hp
+from hyper_parallel.tools.workload import Workload, model_config
+from tests.support.frameworks import torch
+from tests.support.processes import Ranks
+
+SETTINGS = {
+    "gpt2": {"vocab_size": 301, "n_embd": 96, "n_layer": 2, "n_head": 3, "bos_token_id": 0, "eos_token_id": 0},
+    "llama": {
+        "vocab_size": 301,
+        "hidden_size": 96,
+        "intermediate_size": 250,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+    },
+}
+CASES = {
+    "gpt2": ("gpt2", {"tp": 2}, {}),
+    "gpt2-inference": ("gpt2", {"dp": 2}, {"inference": True}),
+    "llama": ("llama", {"dp": 2}, {}),
+    "llama-recomputed": ("llama", {"tp": 2}, {"recompute": True}),
+    "llama-fully-sharded": ("llama", {"dp": 2}, {"fully_shard": True}),
+}
+RANKS = Ranks(2, "mpiexec")
+
+
+def workload_of(family, options, batch=5, seq=64):
+    return Workload(model_config({"model_type": family, **SETTINGS[family]}), batch, seq, "float32", **options)
+
+
+def facts(collectives):
+    """All but the line, which for a step's last collectives is the caller's."""
+    return [dataclasses.replace(record, where="") for record in collectives]
+
+
+def mesh_of(axes):
+    return hp.init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
+
+
+def profiled_peak(profile):
+    """The most bytes that PyTorch's allocator had given out at once."""
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
+    changes = sorted((event["ts"], event["args"]["Bytes"]) for event in events if event["name"] == "[memory]")
+    start = next(event["ts"] for event in events if event["name"] == "second step")
+    levels = itertools.accumulate(nbytes for _, nbytes in changes)
+    return max(level for (time, _), level in zip(changes, levels) if time >= start)
+
+
+def real_step(case):
+    family, axes, options = CASES[case]
+    workload = workload_of(family, options)
+    hp.manual_seed(0)
+    gc.collect()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        built = workload.build(mesh_of(axes))
+        workload.step(*built)
+        gc.collect()
+        with torch.profiler.record_function("second step"), hp.trace() as trace:
+            workload.step(*built)
+    return trace.collectives, profiled_peak(profile)
+
+
+REAL = {case: RANKS.add(real_step, case) for case in CASES}
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("case", CASES)
+def test_collectives_and_peak_memory_are_those_of_a_real_rank(case):
+    family, axes, options = CASES[case]
+    workload = workload_of(family, options)
+    for rank, (collectives, peak) in enumerate(REAL[case]()):
+        report = hp.dry_run(workload.build, workload.step, axes, rank=rank)
+        print("PEAK", case, rank, report.memory.peak, peak, report.memory.peak / peak)
+        assert facts(report.collectives) == facts(collectives)
+        assert report.memory.peak == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("family", "axes", "options"),
+    [
+        ("gpt2", {"dp": 2, "tp": 2}, {"fully_shard": True}),
+        ("llama", {"dp": 2, "sp": 2, "tp": 2}, {}),
+        ("llama", {"tp": 4}, {"inference": True}),
+    ],
+)
+def test_collectives_are_those_of_a_simulation(family, axes, options):
+    workload = workload_of(family, options, 3, 7)
+    report = hp.dry_run(workload.build, workload.step, axes)
+    built = workload.build(mesh_of(axes))
+    with hp.trace() as trace:
+        workload.step(*built)
+    assert facts(report.collectives) == facts(trace.collectives) != []
