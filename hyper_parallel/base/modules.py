@@ -91,7 +91,8 @@ class Modules(abc.ABC):
         """Whether activation checkpointing sees to it that what this call of `module` saves is not kept for long."""
 
     @abc.abstractmethod
-    def is_leaf(self, x: Array) -> bool: ...
+    def origin(self, x: Array) -> Array | None:
+        """The computed tensor whose hooks will see the gradient of `x`, even after writes to it. None for a leaf."""
 
     @abc.abstractmethod
     def detached(self, x: Array) -> Array:

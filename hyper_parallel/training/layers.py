@@ -105,12 +105,16 @@ def _write_back(modules: Modules, parameter: DTensor, gathered: DTensor, before:
 
 def _gather_again_at(modules: Modules, result: Any, inputs: Any, gatherings: list[Gathering]) -> None:
     """Have the first gradient that reaches `result` gather the parameters again."""
-    passed_on = set(map(id, tree.leaves(inputs, is_dtensor)))
-    hook = traced_from_here(functools.partial(_gather_again, gatherings))
-    for tensor in tree.leaves(result, is_dtensor):
-        for shard in () if id(tensor) in passed_on else tensor._shards:
-            if tensor._spec.xp.needs_grad(shard) and not modules.is_leaf(shard):
-                shard.register_hook(hook)
+    xp, hook = gatherings[0].xp, traced_from_here(functools.partial(_gather_again, gatherings))
+
+    def origins(values: Any) -> dict[int, Any]:
+        shards = [shard for tensor in tree.leaves(values, is_dtensor) for shard in tensor._shards]
+        return {id(each): each for each in map(modules.origin, filter(xp.needs_grad, shards)) if each is not None}
+
+    passed_on = origins(inputs)
+    for key, origin in origins(result).items():
+        if key not in passed_on:
+            origin.register_hook(hook)
 
 
 def _gather_again(gatherings: list[Gathering], _: Any) -> None:

@@ -206,6 +206,15 @@ def test_layers_that_read_or_write_weights_in_their_own_way():
     assert_same_gradients(model, reference)
 
 
+def test_a_write_to_the_output_does_not_keep_it_from_gathering_again():
+    """Ranks could fall out of step if they waited for the first use of a weight, of which this layer has none."""
+    model = hp.fully_shard(torch.nn.Linear(4, 5), LINE)
+    loss = model(batch(torch.ones(4, 3, 4), LINE)).relu_().sum()
+    with hp.trace() as traced:
+        loss.backward()
+    assert [record.kind for record in traced.collectives] == ["all_gather", "reduce_scatter"]
+
+
 def test_a_custom_function_autocast_and_inference():
     class Product(torch.autograd.Function):
         @staticmethod

@@ -84,8 +84,8 @@ class MindSporeModules(Modules):
         inside = _hooks and getattr(_hooks[-1][0], "__module__", None) == "mindspore.common.recompute"
         return bool(inside) or module._recompute_cell is not None
 
-    def is_leaf(self, x: Array) -> bool:
-        return isinstance(x, ms.Parameter)
+    def origin(self, x: Array) -> Array | None:
+        return None if isinstance(x, ms.Parameter) else x
 
     def detached(self, x: Array) -> Array:
         return x.data

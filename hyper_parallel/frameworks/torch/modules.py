@@ -97,8 +97,9 @@ class TorchModules(Modules):
         inside = hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
         return inside or torch._C._current_graph_task_id() >= 0  # the reentrant kind runs within the backward pass
 
-    def is_leaf(self, x: Array) -> bool:
-        return bool(x.is_leaf)
+    def origin(self, x: Array) -> Array | None:
+        base = x if x._base is None else x._base  # a write to a view drops the hooks of the view
+        return None if base.is_leaf else base
 
     def detached(self, x: Array) -> Array:
         return x.detach()
