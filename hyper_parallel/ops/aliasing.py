@@ -1,21 +1,48 @@
 """What views share: they alias their base where one device would, on all ranks or on none.
 
 Shards cannot tell whether a reshape copies, since a shard of one row is contiguous even when it is transposed.
-So each view carries the strides that it would have on one device, and other tensors count as contiguous.
+So each view carries the strides that it would have on one device. What is computed element by element from a
+transposed view has an unknown order, since that depends on the kernel. Other tensors count as contiguous.
 """
 
 import functools
+import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hyper_parallel.base import tree
 from hyper_parallel.base.errors import ArgumentError, LayoutError
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.ops.dim_map import Shape, dense_strides
-from hyper_parallel.tensor.dtensor import DTensor
+from hyper_parallel.tensor.dtensor import DTensor, is_dtensor
 from hyper_parallel.tensor.op import DistributedOp
 from hyper_parallel.tensor.spec import TensorSpec
 from hyper_parallel.tensor.storage import mark_copy
 from hyper_parallel.tensor.write import assign, writable_layout
+
+UNKNOWN_ORDER: Shape = (-sys.maxsize,)
+"""In place of strides, for a tensor that one device may or may not hold in row-major order."""
+
+
+class FollowsOrder(DistributedOp):
+    """An op whose results lie in memory as its operands do."""
+
+    def _pass_on_order(self, operands: Sequence[Any], result: Any) -> None:
+        if self.returns_view:
+            result._whole_strides = operands[0]._whole_strides
+            return
+        for x in operands:
+            if isinstance(x, DTensor) and x._whole_strides and _is_reordered(x._spec.shape, x._whole_strides):
+                for each in tree.leaves(result, is_dtensor):
+                    each._whole_strides = UNKNOWN_ORDER
+                return
+
+
+@functools.lru_cache(4096)
+def _is_reordered(shape: Shape, strides: Shape) -> bool:
+    steps = [stride for size, stride in zip(shape, strides) if size > 1 and stride]
+    return strides == UNKNOWN_ORDER or any(abs(major) < abs(minor) for major, minor in itertools.pairwise(steps))
 
 
 class ViewOp(DistributedOp):
@@ -39,7 +66,7 @@ class ViewOp(DistributedOp):
     def __call__(self, x: Any, *args: Any) -> Any:
         result = super().__call__(x, *args)
         if self.returns_view and isinstance(x, DTensor):
-            shape, strides = x._spec.shape, strides_of(x)
+            shape, strides = x._spec.shape, x._whole_strides
             views: Sequence[Any] = (result,) if isinstance(result, DTensor) else result
             for view in views:
                 view._whole_strides = _view_strides(self, shape, strides, args, view._spec.shape)
@@ -47,16 +74,29 @@ class ViewOp(DistributedOp):
 
 
 def strides_of(x: DTensor) -> Shape | None:
-    """The strides that `x` has on one device, or None if it is contiguous there."""
-    return x._whole_strides
+    """The strides that `x` has on one device, or None unless it is known not to be contiguous there."""
+    return None if x._whole_strides == UNKNOWN_ORDER else x._whole_strides
 
 
 @functools.lru_cache(4096)
 def _view_strides(op: ViewOp, shape: Shape, strides: Shape | None, args: Any, result: Shape) -> Shape | None:
     if 0 in result:
         return None
-    found = op.strides(shape, strides or dense_strides(shape), *args)
-    return None if all(n == 1 or a == b for n, a, b in zip(result, found, dense_strides(result))) else found
+    if strides == UNKNOWN_ORDER:
+        return strides if sum(size > 1 for size in result) > 1 else None
+    return _unless_dense(result, op.strides(shape, strides or dense_strides(shape), *args))
+
+
+def flipped_strides(x: DTensor, dims: Sequence[int]) -> Shape | None:
+    """The strides on one device of a view that reverses these dims of `x`."""
+    shape, strides = x._spec.shape, x._whole_strides or dense_strides(x._spec.shape)
+    if strides == UNKNOWN_ORDER:
+        return strides
+    return _unless_dense(shape, tuple(-stride if dim in dims else stride for dim, stride in enumerate(strides)))
+
+
+def _unless_dense(shape: Shape, strides: Shape) -> Shape | None:
+    return None if all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape))) else strides
 
 
 def stand_in_for_view(name: str, copy: DTensor, base: DTensor, write: Callable[[DTensor], Any]) -> DTensor:

@@ -5,6 +5,7 @@ from typing import Any
 from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.ops import pointwise, views
+from hyper_parallel.ops.aliasing import FollowsOrder
 from hyper_parallel.tensor.decision import NeedsPhases
 from hyper_parallel.tensor.describe import NUMERIC, Call
 from hyper_parallel.tensor.dispatch import Kernel
@@ -57,7 +58,7 @@ class Fill(DistributedOp):
         return assign(x, self(full_like(x, 0), value), self.op_name)
 
 
-class Like(DistributedOp):
+class Like(FollowsOrder):
     """A new tensor that is sharded like the given one, with nothing pending."""
 
     _scalars = NUMERIC

@@ -5,6 +5,7 @@ from typing import Any
 from hyper_parallel.base.dtypes import DType
 from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.base.framework import framework_of
+from hyper_parallel.ops.aliasing import FollowsOrder
 from hyper_parallel.ops.factor import FactorOp
 from hyper_parallel.ops.linearity import ANY_REDUCTION, Linearity
 from hyper_parallel.ops.notation import Signature, trailing
@@ -14,7 +15,7 @@ from hyper_parallel.tensor.dtensor import DTensor
 NONLINEAR = Linearity()
 
 
-class Pointwise(FactorOp):
+class Pointwise(FollowsOrder, FactorOp):
     """All tensor arguments broadcast against each other, and are sharded alike where they are not broadcast."""
 
     _scalars: tuple[type, ...] = NUMERIC

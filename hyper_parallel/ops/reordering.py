@@ -7,7 +7,7 @@ from typing import Any
 from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.layout.split import Split
 from hyper_parallel.ops import views
-from hyper_parallel.ops.aliasing import stand_in_for_view, whole_number, whole_numbers, write_through
+from hyper_parallel.ops.aliasing import flipped_strides, stand_in_for_view, whole_number, whole_numbers, write_through
 from hyper_parallel.ops.joining import cat_as, consecutive
 from hyper_parallel.ops.notation import checked_dim
 from hyper_parallel.ops.slicing import narrow
@@ -113,4 +113,6 @@ triu = Triangle("triu", 1)
 def flip_view(x: DTensor, dims: Sequence[int]) -> DTensor:
     """`flip` where one device gives a view, as NumPy does: a write to the result reaches `x`."""
     write = write_through(flip.op_name, x, lambda value: flip(value, dims))
-    return stand_in_for_view(flip.op_name, flip(x, dims), x, write)
+    view = stand_in_for_view(flip.op_name, flip(x, dims), x, write)
+    view._whole_strides = flipped_strides(x, views.distinct_dims(flip.op_name, dims, len(x.shape) or 1))
+    return view

@@ -9,7 +9,14 @@ from hyper_parallel.base.errors import ArgumentError, LayoutError
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.reductions import LINEAR
 from hyper_parallel.layout.split import Split
-from hyper_parallel.ops.aliasing import ViewOp, stand_in_for_view, strides_of, whole_numbers, write_through
+from hyper_parallel.ops.aliasing import (
+    UNKNOWN_ORDER,
+    ViewOp,
+    stand_in_for_view,
+    strides_of,
+    whole_numbers,
+    write_through,
+)
 from hyper_parallel.ops.dim_map import DimMap, Shape, kept, new, reshaped, squeezed
 from hyper_parallel.ops.notation import checked_dim
 from hyper_parallel.ops.recut import nearest_cuttable
@@ -99,19 +106,28 @@ class Reshape(_TakesShape):
         if copies:
             return reshape_copy(x, shape)
         result = super().__call__(x, shape)
-        if copies is None and result._storage is x._storage and _was_copied(result, x):
+        if copies is None and result._storage is x._storage and self.may_copy(result, x):
+            result._whole_strides = None
             self.disown(result, x)
         return result
 
+    def may_copy(self, result: DTensor, x: DTensor) -> bool:
+        """Whether `x` may lie in memory in an order that its views do not explain, and that calls for a copy."""
+        return (x._whole_strides == UNKNOWN_ORDER and not _shards_show_order(x)) or _was_copied(result, x)
+
     def disown(self, result: DTensor, x: DTensor) -> None:
-        """A shard was copied, so `x` lies in memory in an order that its views do not explain."""
-        if strides_of(x) is None and all(split.size == 1 or split.lengths().min() > 1 for split in x._spec.splits):
+        """Stop `result` from counting as an alias of `x`."""
+        if strides_of(x) is None and _shards_show_order(x):
             result._storage = None  # every rank sees that order, and copies as one device does
         else:
             mark_copy(result, x, self.op_name)
 
 
 _copies = functools.lru_cache(4096)(lambda op, *args: op.copies(*args))
+
+
+def _shards_show_order(x: DTensor) -> bool:
+    return all(split.size == 1 or split.lengths().min() > 1 for split in x._spec.splits)
 
 
 def _was_copied(result: DTensor, x: DTensor) -> bool:
@@ -130,6 +146,9 @@ def _resolved(name: str, shape: Shape, target: Shape) -> Shape:
 
 class View(Reshape):
     """As reshape. If a rank has to copy its shard, writes are carried back to the base."""
+
+    def may_copy(self, result: DTensor, x: DTensor) -> bool:
+        return _was_copied(result, x)
 
     def disown(self, result: DTensor, x: DTensor) -> None:
         xp, spec = x._spec.xp, x._spec
@@ -155,8 +174,8 @@ class Contiguous(Reshape):
     def __call__(self, x: Any, *args: Any) -> Any:
         result = super().__call__(x, x.shape)
         # Other ranks may have copied, and all must agree on which tensors have paid their pending reduction.
-        is_settled = isinstance(x, DTensor) and not x._spec.layout.pending
-        return x if is_settled and all(new is old for new, old in zip(result._shards, x._shards)) else result
+        is_alias = isinstance(x, DTensor) and not x._spec.layout.pending and result._storage is x._storage
+        return x if is_alias and all(new is old for new, old in zip(result._shards, x._shards)) else result
 
 
 class Permute(DimMapOp):

@@ -12,6 +12,7 @@ from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.layout.split import Split
 from hyper_parallel.plan.planner import on_common_root, plan_move, settling_cost
+from hyper_parallel.tensor.registry import library_ops
 from hyper_parallel.tensor.spec import TensorSpec
 from hyper_parallel.tensor.write import writable_layout
 
@@ -56,6 +57,8 @@ def choose(
         except NeedsPhases:
             return Verdict(cache_values, None, None)
         outputs = _checked_outputs(op.op_name, result)
+        if library_ops.get(op.op_name) is not op:
+            op._check_partial_inputs(layouts)  # a rule that forgets to would run its kernel on each term
         for position, output in zip(written, outputs):
             _check_keeps(op.op_name, layouts[position], output)
         return Verdict(cache_values, result, outputs)

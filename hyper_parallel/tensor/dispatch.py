@@ -63,11 +63,12 @@ def dispatch(op: Any, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
     if keys is None:
         return _run(op, func, args, kwargs, writes, None)
     # The op's `preprocess` only unwraps, so its key and local arguments can be had in one pass without calling it.
-    key, local = [op, func, writes], []
+    key, local, strided = [op, func, writes], [], None
     for arg in args:
         if isinstance(arg, DTensor):
             key.append(arg._spec)
             local.append(arg._shards[0])
+            strided = strided or arg._whole_strides
         else:
             key.append(keys[type(arg)](arg))
             local.append(arg)
@@ -75,8 +76,12 @@ def dispatch(op: Any, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
         key.append(keys[dict](kwargs))
     decision = _recent.get(tuple(key))
     if decision is not None and decision.shortcut is not None:
-        return decision.shortcut(args, local, kwargs)
-    return _run(op, func, args, kwargs, writes, tuple(key))
+        result = decision.shortcut(args, local, kwargs)
+    else:
+        result = _run(op, func, args, kwargs, writes, tuple(key))
+    if strided and not writes:
+        op._pass_on_order(args, result)
+    return result
 
 
 def _run(

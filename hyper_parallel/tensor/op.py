@@ -79,6 +79,9 @@ class DistributedOp:
         """The op in terms of other distributed ops, for layouts on which `infer_layout` raises `NeedsPhases`."""
         raise NotImplementedError(f"{type(self).__name__} raised NeedsPhases, so it must define phases.")
 
+    def _pass_on_order(self, operands: Sequence[Any], result: Any) -> None:
+        """Called when an operand is not contiguous on one device, for ops whose results follow its memory order."""
+
     def _check_partial_inputs(self, layouts: Iterable[Layout | None]) -> None:
         """Refuse pending reductions, unless the class sets `_allow_partial_inputs`."""
         for position, layout in enumerate(() if self._allow_partial_inputs else layouts):

@@ -12,6 +12,8 @@ from hyper_parallel.layout.split import Factor, Split
 from hyper_parallel.tensor.communicate import hosted, share_numbers
 from hyper_parallel.tensor.strict import Why
 
+SHARING_SIZES = "the global shape is not known, so ranks share their sizes"
+
 
 def check_shards(shards: Sequence[Array], layout: Layout, op: str) -> None:
     for rank, shard in zip(hosted(layout.mesh), shards):
@@ -36,7 +38,7 @@ def fitted(layout: Layout, shards: Sequence[Array], op: str, always_share: bool 
     rows = [[len(shard.shape), *(*shard.shape, *[0] * ndim)[:ndim]] for shard in shards]
     unknown = any(axes and fixed_size(entry) is None for axes, entry in zip(layout.dim_axes, layout.alias_tensor_map))
     ranks = mesh.rank_list if unknown or always_share else hosted(mesh)
-    why = Why(op, "the global shape is not known, so ranks share their sizes", asked=True)
+    why = Why(op, SHARING_SIZES, asked=True)
     table = share_numbers(mesh, rows, why) if unknown or always_share else np.array(rows)
     for rank, found in zip(ranks, table[:, 0].tolist()):
         if found != ndim:

@@ -17,7 +17,7 @@ from hyper_parallel.base.framework import Array, framework_of, is_array
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.tensor.describe import is_tensor
 from hyper_parallel.tensor.dtensor import DTensor, moved, wrap
-from hyper_parallel.tensor.shapes import check_shards
+from hyper_parallel.tensor.shapes import SHARING_SIZES, check_shards
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.trace import trace
 from hyper_parallel.tools.layout_cases import Case, cases_for, laid_out, source_of
@@ -168,7 +168,8 @@ class _ValueCheck:
             subject.compare(f"Result {i}" if i < results else f"After the call, input {i - results}", found, wanted)
         if self._report is not None:
             self._report.fallbacks.update(traced.fallbacks)
-            if traced.bytes and self._works_locally(case, self._expected[:results]):
+            moves = any(record.bytes and record.reason != SHARING_SIZES for record in traced.collectives)
+            if moves and self._works_locally(case, self._expected[:results]):
                 self._report.missed.append(case)
 
     def _works_locally(self, case: Case, expected: list[Any]) -> bool:

@@ -38,6 +38,7 @@ SAMPLES = [
     product("matmul", (3, 5), (4, 3), note="transposed", mindspore=lambda a, b: ops.MatMul(True, True)(a, b)),
     product("matmul", (2, 5, 3), (2, 4, 3), note="batched", mindspore=lambda *x: ops.BatchMatMul(False, True)(*x)),
     product("mm", (5, 3), (3, 4), torch=lambda a, b: torch.mm(a, mat2=b), mindspore=lambda a, b: a.mm(b)),
+    product("mm", (5, 3), (3, 4), note="dot", limit=4, mindspore=lambda a, b: a.dot(b)),
     product("bmm", (3, 2, 5), (3, 5, 4), torch=lambda a, b: a.bmm(b), mindspore=lambda a, b: mint.bmm(a, b)),
     product("mv", (5, 3), (3,), torch=lambda a, b: torch.mv(a, b)),
     product("dot", (5,), (5,), numpy=np.vdot, torch=lambda a, b: torch.dot(a, b)),

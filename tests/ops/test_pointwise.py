@@ -160,7 +160,13 @@ SAMPLES += [
         "div", UNIT, ROW, numpy=with_array_likes, torch=with_options, mindspore=with_options_in_mindspore, note="more"
     ),
     Sample("add", (INTS * 6).astype(np.int8), SHIFTS.astype(np.int8), every=on_integers, note="wrapping", limit=12),
-    Sample("add", (INTS * 6).astype(np.int8), numpy=lambda x: (x + 300, x * 300), note="promoted-by-value"),
+    Sample("where", SIGNED, MASK, mindspore=lambda x, m: (x.where(m, 2.0), x.select(m, -x)), note="methods", limit=4),
+    Sample(
+        "add",
+        (INTS * 6).astype(np.int8),
+        numpy=lambda x: (x + np.int16(300), x * np.int16(300)),
+        note="promoted-by-value",
+    ),
     Sample(
         "add",
         MASK,

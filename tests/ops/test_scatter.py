@@ -57,6 +57,23 @@ SAMPLES = [
         "scatter_add", "in place", integers(4, 3), floats(4, 3), torch=in_place(lambda x, *a: x.scatter_add_(0, *a))
     ),
     update("index_add", "", ROWS, floats(4, 3), torch=lambda x, at, source: x.index_add(0, at, source, alpha=-2)),
+    update(
+        "index_add",
+        "",
+        ROWS.astype(np.int32),
+        floats(4, 3),
+        mindspore=lambda x, at, source: (x * 1).index_add(0, at, source),
+        limit=4,
+    ),
+    update(
+        "index_put",
+        "index_add",
+        ROWS.astype(np.int32),
+        floats(4, 3),
+        mindspore=in_place(lambda x, at, source: ops.index_add(x, at, source, 0)),
+        gradients=False,
+        limit=4,
+    ),
     update("index_add", "in place", ROWS % 3, floats(5, 4), torch=in_place(lambda x, *a: x.index_add_(1, *a))),
     update("index_update", "copy", ROWS[1:], floats(3, 3), torch=lambda x, *args: torch.index_copy(x, 0, *args)),
     update(
@@ -136,3 +153,13 @@ def test_bad_points_raise_as_on_one_device(indices, updates):
         ops.tensor_scatter_add(make(X), *arguments)
     with pytest.raises(expected.type):
         ops.tensor_scatter_add(make.distribute(X, LINE("x", None)), *arguments)
+
+
+def test_mindspore_index_add_by_dim_leaves_its_input_alone():
+    make = Tensors("mindspore")
+    x = make.distribute(X, LINE(None, "x"))
+    result = mint.index_add(x, 0, make([1], np.int32), make(X[:1]))
+    np.testing.assert_array_equal(to_numpy(result)[1], X[1] + X[0])
+    np.testing.assert_array_equal(to_numpy(x), X)
+    with pytest.raises(RuntimeError):
+        ops.index_add(x, make([-1], np.int32), make(X[:1]), 0)

@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.ops.gather import embedding, take
@@ -12,6 +11,14 @@ SAMPLES = [
     # On one device, MindSpore gives the rows that negative indices select no gradient.
     Sample("take", floats(6, 3), integers(5, low=-6, high=6), 0, note="negative", limit=8, gradients=False, **CALLS),
     Sample("take", floats(2, 5, 3), np.array(4), 1, note="0-d", limit=10, **CALLS),
+    Sample(
+        "take",
+        floats(3, 2, 5, 2),
+        integers(3, 4),
+        note="batches",
+        limit=6,
+        mindspore=lambda x, i: ops.gather(x, i, 2, 1),
+    ),
     Sample("take", floats(4, 3), note="flat", numpy=lambda x: x.take([11, 0, 4])),
     Sample(
         "embedding",
@@ -38,8 +45,3 @@ def test_a_sharded_vocabulary_meets_a_sharded_batch_with_no_communication(fw):
 def test_a_narrow_index_type_survives_a_large_offset():
     table = np.arange(600.0)
     assert np.take(hp.distribute_tensor(table, SQUARE("tp")), np.array([200, 44], np.uint8)).tolist() == [200, 44]
-
-
-def test_other_modes_run_whole():
-    with pytest.warns(hp.FallbackWarning):
-        assert np.take(hp.distribute_tensor(np.arange(4), SQUARE("tp")), [5], mode="wrap").tolist() == [1]

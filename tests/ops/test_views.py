@@ -1,8 +1,10 @@
+import contextlib
+
 import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.ops import views
+from hyper_parallel.ops import pointwise, views
 from tests.support.frameworks import Tensors, floats, integers, mint, nn, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 from tests.support.views import FOUR, GRID, TWO, checked, numbered, raises_as_one_device
@@ -185,6 +187,49 @@ def test_a_memory_order_that_no_view_explains_copies_on_all_ranks_or_raises():
     checked(Tensors("torch"), write, (numbered(4, 3), TWO("x", None)))
     with pytest.raises(hp.LayoutError, match="would not reach its base"):
         write(Tensors("torch").distribute(numbered(3, 3), TWO("x", None)))
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch"])
+@pytest.mark.parametrize("flat", [lambda y: y.reshape(-1), views.contiguous, lambda y: (y + 1)[None].reshape(-1)])
+def test_shards_of_one_row_never_turn_a_copy_into_an_alias(name, flat):
+    x = Tensors(name).distribute(numbered(4, 3), FOUR("x", None))
+    base = x.T * 2
+    result = flat(base)
+    np.testing.assert_array_equal(to_numpy(result), flat(numbered(4, 3).T * 2))
+    with contextlib.suppress(hp.LayoutError):
+        result[:] = 0
+    np.testing.assert_array_equal(to_numpy(base), numbered(4, 3).T * 2)
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch"])
+@pytest.mark.parametrize(
+    ("layout", "base_of", "view"),
+    [
+        (TWO("x", None), lambda x: x.T * 2, lambda y: y.T.reshape(-1)),
+        (hp.Layout((1,), ("x",))("x", None), lambda x: x.T * 2, lambda y: y.T.reshape(-1)),
+        (FOUR("x", None), lambda x: x, lambda y: pointwise.detach(y.T).reshape(-1)),
+        (FOUR("x", None), lambda x: x[:, :2] * 2, lambda y: y.reshape(-1)),
+    ],
+)
+def test_computed_tensors_alias_by_the_memory_order_of_their_operands(name, layout, base_of, view):
+    def write(x):
+        base = base_of(x)
+        result = view(base)
+        result += 100
+        return base, result
+
+    for _ in range(2):
+        checked(Tensors(name), write, (numbered(4, 3), layout))
+
+
+@pytest.mark.parametrize("view", [lambda x: x[::-1], lambda x: np.flip(x, 1), lambda x: np.flip(x)[::-1, ::-1]])
+def test_flattening_a_reversed_view_copies_as_on_one_device(view):
+    def write(x):
+        result = view(x).reshape(-1)
+        result += 100
+        return x, result
+
+    checked(Tensors("numpy"), write, (numbered(5, 4), TWO("x", None)))
 
 
 def test_a_view_that_moved_is_never_stale():

@@ -199,3 +199,12 @@ def test_misuse_is_named():
         hp.DistributedOp("bare")(3)
     with pytest.raises(TypeError, match="numpy and torch"):
         RowDots()(x, hp.distribute_tensor(torch.ones(4), FOUR("tp")))
+
+
+def test_pending_inputs_are_settled_for_a_rule_that_does_not_look_for_them():
+    class Unary(hp.DistributedOp):
+        def infer_layout(self, cache_values):
+            return (cache_values[0].layout,), None
+
+    report = hp.verify(Unary("magnitude", func=np.abs), floats(3), limit=20)
+    assert report.cases == 20

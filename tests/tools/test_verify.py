@@ -132,3 +132,13 @@ def test_bad_input_is_named():
         hp.verify(np.negative, 3)
     with pytest.raises(hp.LayoutError, match="needs 1 layouts"):
         hp.verify(np.negative, floats(4), layouts=[None, None])
+
+
+def test_sharing_sizes_is_no_refusal():
+    class Shapeless(hp.DistributedOp):
+        def infer_layout(self, cache_values):
+            layout = cache_values[0].layout
+            return (layout(*layout.alias_tensor_map),), None
+
+    report = hp.verify(Shapeless("magnitude", func=np.abs), floats(4), layouts=[hp.Layout((2,), ("x",))("x")])
+    assert not report.missed

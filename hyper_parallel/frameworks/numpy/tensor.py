@@ -22,6 +22,7 @@ class NumpyDTensor(DTensor, np.lib.mixins.NDArrayOperatorsMixin):
     """Stands in for an ndarray. The router knows a function by itself, and a method or attribute by its name."""
 
     __hash__ = None  # type: ignore[assignment]
+    _is_scalar = False  # whether one device has a NumPy scalar in its place, which `+=` replaces and never changes
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,7 +59,9 @@ class NumpyDTensor(DTensor, np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A DTensor cannot become an ndarray without a copy. Allow one, or use to_local().")
-        return np.asarray(_value(self, "asarray"), dtype)
+        value = _value(self, "asarray")
+        # Where no copy is asked for, one device hands out the array itself, and a write to it would be lost here.
+        return np.asarray(value if copy or self._is_scalar else FRAMEWORK.read_only(value), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         func = ufunc if method == "__call__" else getattr(ufunc, method)
@@ -85,7 +88,10 @@ def _rebuilt(shards: list[Array], layout: Any) -> DTensor:
 def _call(key: Any, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Route a call. With `out=`, which in-place operators use too, the result is computed first and then written."""
     if kwargs.get("out") is None or "where" in kwargs:
-        return ROUTER.call(key, func, args, kwargs)
+        result = ROUTER.call(key, func, args, kwargs)
+        if type(result) is NumpyDTensor and not result._spec.ndim and not any(result is arg for arg in args):
+            result._is_scalar = _gives_scalar(key, args)
+        return result
     rest = dict(kwargs)
     outs = rest.pop("out")
     outs = outs if isinstance(outs, tuple) else (outs,)
@@ -98,6 +104,20 @@ def _call(key: Any, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
         ROUTER.raise_as_one_device(error, func, args, kwargs)
         raise
     return written[0] if len(written) == 1 else tuple(written)
+
+
+_KEEP_KIND = frozenset({"T", "astype", "copy", "imag", "real", "reshape", "squeeze", "transpose", "view"})
+_GIVE_ARRAYS = frozenset({"broadcast_to", "empty_like", "full_like", "ones_like", "tensordot", "where", "zeros_like"})
+
+
+def _gives_scalar(key: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a call's 0-d result is a scalar on one device, and not an array."""
+    name = _name(key)
+    if name == "__getitem__":
+        return not any(each is ... for each in (args[1] if isinstance(args[1], tuple) else args[1:]))
+    if name in _KEEP_KIND:
+        return bool(args) and getattr(args[0], "_is_scalar", False)
+    return name not in _GIVE_ARRAYS
 
 
 def _store(out: Any, result: Any, key: Any, kwargs: dict[str, Any]) -> Any:
@@ -129,6 +149,11 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: _call(name, on_array, (self, *args), kwargs)
 
 
+def _augmented(name: str) -> Callable[..., Any]:
+    in_place = getattr(np.lib.mixins.NDArrayOperatorsMixin, name)
+    return lambda self, other: NotImplemented if self._is_scalar else in_place(self, other)
+
+
 def _attribute(name: str) -> property:
     getter = operator.attrgetter(name)
     return property(lambda self: ROUTER.call(name, getter, (self,), {}))
@@ -143,6 +168,8 @@ for _each in _READERS:
     setattr(NumpyDTensor, _each, _reader(_each))
 for _each in {*_METHODS, "__getitem__", "__setitem__"}.difference(_READERS):
     setattr(NumpyDTensor, _each, _method(_each))
+for _each in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
+    setattr(NumpyDTensor, f"__i{_each}__", _augmented(f"__i{_each}__"))
 for _each in ("T", "mT", "real", "imag"):
     if hasattr(np.ndarray, _each):
         setattr(NumpyDTensor, _each, _attribute(_each))

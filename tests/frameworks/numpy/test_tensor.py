@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
+from tests.support.frameworks import Tensors
+from tests.support.views import TWO, checked, numbered
 
 SQUARE = hp.Layout((2, 2), ("dp", "tp"))
 WHOLE = np.arange(6.0).reshape(3, 2)
@@ -62,3 +64,37 @@ def test_out_and_in_place_forms(call):
 def test_arrays_that_carry_more_than_numbers_are_refused():
     with pytest.raises(TypeError, match="MaskedArray"):
         hp.distribute_tensor(np.ma.array([1, 2]), SQUARE("dp"))
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [np.sum, np.argmax, lambda x: x[1, 1], lambda x: x.max().copy(), lambda x: x[0, 1, ...], lambda x: x[1, 1] + 1],
+)
+def test_augmented_assignment_replaces_a_scalar_and_writes_an_array(pick):
+    def add(x):
+        total = first = pick(x)
+        total += np.float32(0.5)
+        return x, np.array(first), np.array(total)
+
+    checked(Tensors("numpy"), add, (numbered(4, 2), TWO(None, None)))
+
+
+def test_a_write_to_asarray_raises_where_it_would_be_lost():
+    x = hp.distribute_tensor(numbered(4, 2), TWO("x", None))
+    with pytest.raises(ValueError, match="read-only"):
+        np.asarray(x)[0] = 0
+    copy = np.array(x)
+    copy[0] = 0
+    np.testing.assert_array_equal(x.full_tensor(), numbered(4, 2))
+
+
+@pytest.mark.parametrize("mode", ["wrap", "clip"])
+def test_take_wraps_or_clips_without_moving_the_table(mode):
+    _, moved = checked(
+        Tensors("numpy"), lambda x: np.take(x, [-9, -1, 3, 7], 0, mode=mode), (numbered(5, 2), TWO("x", None))
+    )
+    assert moved == 0
+
+
+def test_dot_with_a_scalar_promotes_as_on_one_device():
+    checked(Tensors("numpy"), lambda x: np.dot(x, 2), (numbered(5, 2), TWO("x", None)))

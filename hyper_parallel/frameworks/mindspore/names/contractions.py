@@ -43,10 +43,17 @@ def _product(op: Any, count: int) -> Adapter:
 
 ROUTER.route("MatMul", "BatchMatMul")(_product(contractions.matmul, 2))
 ROUTER.route("BatchMatMulExt")(_product(contractions.bmm, 2))
-for _op in (contractions.mm, contractions.mv, contractions.dot, contractions.outer):
+for _op in (contractions.mm, contractions.mv, contractions.outer):
     ROUTER.route(_op.op_name.title())(_product(_op, 2))
 for _added in (contractions.addmm, contractions.addmv, contractions.addbmm, contractions.baddbmm):
     ROUTER.route(_added.op_name.title())(_product(_added, 3))
+
+
+@ROUTER.route("Dot")
+def _route_dot(func: Any, input: Tensor, other: Tensor) -> Any:
+    if not isinstance(other, Tensor):
+        return NotImplemented
+    return dispatch(contractions.mm if input.ndim == 2 else contractions.dot, func, (input, other), {})
 
 
 @ROUTER.route("Dense")

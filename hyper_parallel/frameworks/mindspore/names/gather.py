@@ -1,5 +1,6 @@
 """The gather family in MindSpore."""
 
+import math
 from typing import Any
 
 import mindspore as ms
@@ -7,7 +8,8 @@ from mindspore import Tensor, mint, ops
 
 from hyper_parallel.frameworks.mindspore import host
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
-from hyper_parallel.ops import gather
+from hyper_parallel.ops import gather, views
+from hyper_parallel.ops.notation import checked_dim
 
 
 def _is_index(index: Any) -> bool:
@@ -58,9 +60,22 @@ def _gather_nd(table: Tensor, indices: Tensor) -> Tensor:
 
 @ROUTER.route("Gather", "DeprecatedGather")
 def _route_gather(_: Any, input: Tensor, input_indices: Tensor, axis: int, batch_dims: int = 0) -> Any:
-    if batch_dims or not _is_index(input_indices) or not isinstance(axis, int):
+    if not _is_index(input_indices) or not isinstance(axis, int):
         return NotImplemented
+    if batch_dims:
+        return _take_in_batches(input, input_indices, checked_dim("Gather", axis, input.ndim), batch_dims)
     return gather.take(input, input_indices, axis)
+
+
+def _take_in_batches(table: Tensor, index: Tensor, axis: int, batch_dims: int) -> Any:
+    """A take in which the leading dims of table and index pair up: a GatherD whose index is broadcast."""
+    batch, entries = index.shape[:batch_dims], index.shape[batch_dims:]
+    if not 0 < batch_dims <= min(axis, index.ndim) or batch != table.shape[:batch_dims] or not index.size:
+        return NotImplemented
+    before, after, count = table.shape[:axis], table.shape[axis + 1 :], math.prod(entries)
+    index = views.reshape(index, (*batch, *[1] * (axis - batch_dims), count, *[1] * len(after)))
+    index = views.broadcast_to(mint.where(index < 0, index + table.shape[axis], index), (*before, count, *after))
+    return views.reshape_copy(gather.gather(table, axis, index), (*before, *entries, *after))
 
 
 @ROUTER.route("IndexSelect")

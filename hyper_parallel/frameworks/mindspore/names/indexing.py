@@ -1,5 +1,6 @@
 """Subscripts, masks, pointwise, scatters and index updates in MindSpore."""
 
+import functools
 import math
 from typing import Any
 
@@ -12,7 +13,8 @@ from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.ops import gather, indexing, masks, pointwise, scatter, subscripts
 from hyper_parallel.ops.keys import Dialect
-from hyper_parallel.tensor.dispatch import dispatch
+from hyper_parallel.ops.notation import checked_dim
+from hyper_parallel.tensor.dispatch import Kernel, dispatch
 from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.tensor.write import assign
 
@@ -178,13 +180,44 @@ def _update(op: Any, index_place: int) -> Adapter:
 
 ROUTER.route("Scatter", "ScatterValue")(_update(scatter.scatter, 2))
 ROUTER.route("ScatterAddExt")(_update(scatter.scatter_add, 2))
-ROUTER.route("IndexAddExt")(_update(scatter.index_add, 2))
 ROUTER.route(*(f"TensorScatter{kind}" for kind in ("Update", "Mul", "Div", "Max", "Min")))(
     _update(scatter.scatter_nd, 1)
 )
 ROUTER.route("TensorScatterAdd", "TensorScatterSub", "DeprecatedScatterAdd")(_update(scatter.scatter_nd_add, 1))
 ROUTER.local(scatter.scatter_nd)(ops.TensorScatterUpdate())
 ROUTER.local(scatter.scatter_nd_add)(ops.tensor_scatter_add)
+
+
+@functools.cache
+def _on_copy(func: Kernel) -> Kernel:
+    return lambda x, *args, **named: func(FRAMEWORK.clone(x), *args, **named)
+
+
+@ROUTER.route("IndexAddExt")
+def _route_index_add_copy(func: Any, *args: Any, **named: Any) -> Any:
+    """On CPU this overwrites its input, though it says that it does not. Only some shards would follow."""
+    return _update(scatter.index_add, 2)(_on_copy(func), *args, **named)
+
+
+@ROUTER.route("IndexAdd", "DeprecatedIndexAdd")
+def _route_index_add(
+    func: Any,
+    x: Tensor,
+    indices: Tensor,
+    y: Tensor,
+    axis: int | None = None,
+    use_lock: bool = True,
+    check_index_bound: bool = True,
+) -> Any:
+    """Unlike its namesake in `mint`, this one overwrites `x`."""
+    axis = checked_dim("index_add", func.attrs.get("axis", axis), x.ndim)
+    if not _is_index(indices) or indices.ndim != 1 or not func.attrs.get("check_index_bound", check_index_bound):
+        return NotImplemented
+    if (y.shape, y.dtype) != ((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype):
+        return NotImplemented
+    indices = mint.where(indices < 0, indices - x.shape[axis], indices)  # out of range, as they are on one device
+    arguments = (pointwise.clone(x), (*[None] * axis, indices), y, True)
+    return assign(x, pointwise.clone(dispatch(scatter.index_put, _index_put_copy, arguments, {})), "index_add")
 
 
 @ROUTER.route("ScatterNd")

@@ -152,8 +152,13 @@ def _route_prelu(func: Kernel, x: Tensor, weight: Tensor) -> Any:
 
 
 @ROUTER.route("Select")
-def _route_where(_: Kernel, condition: Any, input: Any, other: Any) -> Any:
-    return pointwise.where(condition, input, other)
+def _route_where(func: Kernel, condition: Any, input: Any, other: Any) -> Any:
+    return dispatch(pointwise.where, func, (condition, input, other), {})
+
+
+@ROUTER.route("DeprecatedSelect")
+def _route_select(_: Kernel, input: Tensor, condition: Tensor, y: Any) -> Any:
+    return ops.select(condition, input, y) if isinstance(y, Tensor) and y.dtype == input.dtype else NotImplemented
 
 
 @ROUTER.local(pointwise.masked_fill)

@@ -41,7 +41,8 @@ def _route_tensordot(_: Any, a: Any, b: Any, axes: Any = 2) -> Any:
 def _route_dot(func: Any, a: Any, b: Any, out: None = None) -> Any:
     a, b = _arrays(a, b)
     if not a.ndim or not b.ndim:
-        return a * b
+        common = np.promote_types(a.dtype, b.dtype)  # a product by `*` would let NumPy 1 go by a scalar's value
+        return a.astype(common, copy=False) * b.astype(common, copy=False)
     return contractions.tensordot(a, b, (-1,), (-1 if func is np.inner or b.ndim == 1 else -2,))
 
 
@@ -50,8 +51,10 @@ def _route_vdot(func: Any, a: Any, b: Any) -> Any:
     return dispatch(contractions.dot, func, _flat(a, b), {})
 
 
-@ROUTER.route(np.outer)
-def _route_outer(_: Any, a: Any, b: Any, out: None = None) -> Any:
+@ROUTER.route(np.outer, getattr(np.linalg, "outer", np.outer))
+def _route_outer(func: Any, a: Any, b: Any, out: None = None) -> Any:
+    if func is not np.outer and (np.ndim(a), np.ndim(b)) != (1, 1):
+        return NotImplemented
     return contractions.outer(*_flat(a, b))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from hyper_parallel.frameworks.numpy.tensor import ROUTER
 from hyper_parallel.ops import gather
+from hyper_parallel.ops.notation import checked_dim
 from hyper_parallel.tensor.dtensor import DTensor
 
 
@@ -35,9 +36,13 @@ def _gather_nd(table: np.ndarray, indices: np.ndarray) -> Any:
 
 @ROUTER.route(np.take, "take")
 def _route_take(_: Any, a: Any, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise") -> Any:
-    if mode != "raise" or out is not None:
+    if mode not in ("raise", "wrap", "clip") or out is not None:
         return NotImplemented
     table, index = (x if isinstance(x, DTensor) else np.asarray(x) for x in (a, indices))
     if axis is None:
-        return gather.take(table if table.ndim == 1 else table.reshape(-1), index, 0)
+        table, axis = table if table.ndim == 1 else table.reshape(-1), 0
+    size = table.shape[checked_dim("take", axis, table.ndim)]
+    if mode != "raise" and size and index.dtype.kind in "iu":
+        index = index.astype(np.int64, copy=False)
+        index = index % size if mode == "wrap" else np.clip(index, 0, size - 1)
     return gather.take(table, index, axis)
