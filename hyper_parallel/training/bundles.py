@@ -56,7 +56,7 @@ class Bundle:
         by_rank = []
         for rank, pieces, buffer in zip(hosted(self.mesh), self._pieces, execute(xp, self._gather, flat, why)):
             results = [xp.empty(layout.local_shape(rank), buffer) for layout in self.gathered]
-            for member, piece, span in pieces:
+            for member, piece, span in pieces if xp.has_values(buffer) else ():
                 xp.write(results[member], piece.where, xp.reshape(xp.read(buffer, span), piece.shape))
             by_rank.append(results)
         return list(map(list, zip(*by_rank)))
@@ -68,7 +68,7 @@ class Bundle:
         flat = []
         for pieces, held in zip(self._pieces, zip(*terms)):
             flat.append(xp.empty((sum(piece.size for _, piece, _ in pieces),), held[0]))
-            for member, piece, span in pieces:
+            for member, piece, span in pieces if xp.has_values(flat[-1]) else ():
                 xp.write(xp.reshape(xp.read(flat[-1], span), piece.shape), (), xp.read(held[member], piece.where))
         totals = execute(xp, self._scatter, flat, why)
         return list(map(list, zip(*map(functools.partial(self._cut, xp), hosted(self.mesh), totals))))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from hyper_parallel.base import tree
@@ -13,6 +14,9 @@ from hyper_parallel.tensor.storage import storage_of
 from hyper_parallel.tensor.trace import traced_from_here
 from hyper_parallel.tensor.write import assign
 from hyper_parallel.training.gathering import Gathering, Saver, grouped
+
+_recomputed: ContextVar[set[int]] = ContextVar("recomputed")
+"""The ids of the running layer's parameters whose modules ran under activation checkpointing, within that layer."""
 
 
 def default_layers(modules: Modules, module: Any) -> Iterator[Any]:
@@ -52,12 +56,18 @@ class Layer:
         self._is_lookup = type(module).__name__ == "Embedding" and len(slots) == 1
 
     def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        modules = modules_of(self._module)
         if all(slot.attribute in vars(slot.module) for slot in self._slots):
+            if modules.is_recomputed(self._module):
+                _recomputed.get(set()).update(id(modules.current(slot)) for slot in self._slots)
             return forward(*args, **kwargs)
-        with self.gathered() as dropped:
+        recomputed: set[int] = set()  # these gather for themselves in the backward pass
+        with self.gathered() as dropped, contextlib.ExitStack() as stack:
+            stack.callback(_recomputed.reset, _recomputed.set(recomputed))
             result = forward(*args, **kwargs)
+        dropped = [each for each in dropped if not recomputed.issuperset(map(id, each.parameters))]
         if dropped and not self._is_lookup:
-            _gather_again_at(modules_of(self._module), result, (args, kwargs), dropped)
+            _gather_again_at(modules, result, (args, kwargs), dropped)
         return result
 
     @contextlib.contextmanager

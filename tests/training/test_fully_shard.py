@@ -206,6 +206,23 @@ def test_layers_that_read_or_write_weights_in_their_own_way():
     assert_same_gradients(model, reference)
 
 
+def test_a_layer_that_recomputes_all_its_parts_is_gathered_only_twice():
+    from torch.utils.checkpoint import checkpoint
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(4, 5)
+
+        def forward(self, x):
+            return checkpoint(self.linear, x, use_reentrant=False)
+
+    model = hp.fully_shard(torch.nn.Sequential(Block()), LINE)
+    with hp.trace() as traced:
+        model(batch(torch.ones(4, 4, requires_grad=True), LINE)).sum().backward()
+    assert [record.kind for record in traced.collectives] == ["all_gather", "all_gather", "reduce_scatter"]
+
+
 def test_a_write_to_the_output_does_not_keep_it_from_gathering_again():
     """Ranks could fall out of step if they waited for the first use of a weight, of which this layer has none."""
     model = hp.fully_shard(torch.nn.Linear(4, 5), LINE)
