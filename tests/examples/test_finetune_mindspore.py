@@ -31,7 +31,8 @@ def prepare(folder, **settings):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "text").write_text(" ".join(WORDS[number**2 % 11] for number in range(200)))
-    return [folder / "text", "--model", folder, "--batch", 3, "--length", 7, "--lr", 0.02]
+    # At four times this rate, training amplifies rounding errors past 1e-3 even on one rank.
+    return [folder / "text", "--model", folder, "--batch", 3, "--length", 7, "--lr", 0.005]
 
 
 def simulated(*arguments, **settings):
