@@ -88,7 +88,7 @@ class DeviceMesh:
 
     def axes_named(self, axes: str | int | Sequence[str | int]) -> tuple[Axis, ...]:
         """One axis or several, each named at most once."""
-        chosen = tuple(self.axis(axis) for axis in (axes if isinstance(axes, (tuple, list)) else (axes,)))  # type: ignore[arg-type]
+        chosen = tuple(self.axis(axis) for axis in (axes if isinstance(axes, (tuple, list)) else (axes,)))
         if len(set(chosen)) < len(chosen):
             raise LayoutError(f"The axes {axes} name one axis twice. Name each at most once.")
         return chosen

@@ -47,12 +47,17 @@ class Batched(FactorOp):
         (item, x), held = cache_values[:2], infer_result[1].local_shape()
         if not all(held) and not item.takes_empty:
             func = padded(x.xp, func, "sum", [held] * len(item.results))
-        return lambda _, *args, **kwargs: func(*args, **kwargs)
+        return func
 
 
 batched = Batched("batched")
 
 
+def on_items(_: Item, x: Any, func: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """The op's local function, in any framework."""
+    return func(x, *args, **kwargs)
+
+
 def for_each(item: Item, func: Kernel, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """``func(x, *args, **kwargs)``, a function of the framework that treats each `item` of `x` by itself."""
-    return dispatch(batched, func, (item, x, *args), kwargs)
+    return dispatch(batched, on_items, (item, x, func, *args), kwargs)

@@ -114,5 +114,5 @@ def flip_view(x: DTensor, dims: Sequence[int]) -> DTensor:
     """`flip` where one device gives a view, as NumPy does: a write to the result reaches `x`."""
     write = write_through(flip.op_name, x, lambda value: flip(value, dims))
     view = stand_in_for_view(flip.op_name, flip(x, dims), x, write)
-    view._whole_strides = flipped_strides(x, views.distinct_dims(flip.op_name, dims, len(x.shape) or 1))
+    view._whole_strides = flipped_strides(x, views.distinct_dims(flip.op_name, dims, x._spec.ndim or 1))
     return view

@@ -164,6 +164,15 @@ class ReshapeCopy(Reshape):
 
     returns_view = always_aliases = False
 
+    def get_expand_impl(self, func: Kernel, infer_result: InferResult, cache_values: Call) -> Kernel:
+        xp, shape = cache_values[0].xp, infer_result[0][0].local_shape()
+
+        def kernel(x: Any, _: Any) -> Any:
+            result = func(x, shape)
+            return xp.clone(result) if xp.shares_memory(result, x) else result
+
+        return kernel
+
 
 class Contiguous(Reshape):
     """Keeps the layout, and copies on all ranks if one device would."""

@@ -37,7 +37,7 @@ class Exchange(Step):
     # The search for cheap layouts wants only `incoming` of most steps, so all else waits until it is needed.
 
     @cached_property
-    def group_axes(self) -> tuple[Axis, ...]:  # type: ignore[override]
+    def group_axes(self) -> tuple[Axis, ...]:
         """Ordered as the source nests them, so that an all-gather delivers the pieces in their final order."""
         if self.elements == 0:
             return ()
@@ -46,7 +46,7 @@ class Exchange(Step):
         return self._crossed_axes() + (self._replica_axes if self._rotates else ())
 
     @cached_property
-    def kind(self) -> str:  # type: ignore[override]
+    def kind(self) -> str:
         return "slice" if self.elements == 0 else self._pattern() if self._same_mesh else "all_to_all"
 
     @cached_property

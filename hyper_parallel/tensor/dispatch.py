@@ -74,6 +74,8 @@ def dispatch(op: Any, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
             local.append(arg)
     if kwargs:
         key.append(keys[dict](kwargs))
+    if strided:
+        key.append(strided)  # a kernel that copied a strided operand may yet return an alias of a contiguous one
     decision = _recent.get(tuple(key))
     if decision is not None and decision.shortcut is not None:
         result = decision.shortcut(args, local, kwargs)

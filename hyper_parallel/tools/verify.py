@@ -132,8 +132,8 @@ class _Subject:
 
     def compare(self, what: str, actual: Any, expected: Any) -> None:
         if _type_of(actual) != _type_of(expected) or np.shape(actual) != np.shape(expected):
-            found, wanted = (f"{_type_of(x)} of shape {tuple(np.shape(x))}" for x in (actual, expected))
-            raise AssertionError(f"{what} is {found}, but on one device {wanted}.")
+            ours, theirs = (f"{_type_of(x)} of shape {tuple(np.shape(x))}" for x in (actual, expected))
+            raise AssertionError(f"{what} is {ours}, but on one device {theirs}.")
         wanted = _numbers(expected)
         tolerance = _TOLERANCES.get(_type_of(expected), 1e-9) if self.tolerance is None else self.tolerance
         for found in map(_numbers, _replicas(actual) if isinstance(actual, DTensor) else [actual]):

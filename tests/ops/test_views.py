@@ -232,6 +232,14 @@ def test_flattening_a_reversed_view_copies_as_on_one_device(view):
     checked(Tensors("numpy"), write, (numbered(5, 4), TWO("x", None)))
 
 
+def test_flatten_copies_on_later_calls_of_a_process_with_one_shard():
+    layout = hp.Layout((1,), ("x",))("x", None)
+    hp.DTensor.from_local(numbered(4, 4).T, layout).flatten()
+    x = hp.distribute_tensor(numbered(4, 4), layout)
+    x.flatten()[:] = 0
+    np.testing.assert_array_equal(to_numpy(x), numbered(4, 4))
+
+
 def test_a_view_that_moved_is_never_stale():
     x = hp.distribute_tensor(numbered(2, 24), FOUR(None, "x"))
     heads = x.reshape(2, 6, 4)

@@ -208,3 +208,11 @@ def test_pending_inputs_are_settled_for_a_rule_that_does_not_look_for_them():
 
     report = hp.verify(Unary("magnitude", func=np.abs), floats(3), limit=20)
     assert report.cases == 20
+
+
+def test_a_kernel_that_copies_only_strided_operands_never_aliases_others():
+    packed = hp.FactorOp("packed", "m n -> m n", func=np.ascontiguousarray)
+    x = hp.distribute_tensor(np.zeros((2, 2)), ONE(None, None))
+    packed(x.T)
+    packed(x)[:] = 1
+    assert not x.any()

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.frameworks.numpy.tensor import ROUTER
-from hyper_parallel.ops.batched import Item, for_each
+from hyper_parallel.ops.batched import Item, batched, for_each, on_items
+
+ROUTER.local(batched)(on_items)
 
 for _results, _functions in {
     (0,): (np.linalg.det,),

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.frameworks.numpy.names.views import operand
 from hyper_parallel.frameworks.numpy.tensor import ROUTER
 from hyper_parallel.ops import gather
 from hyper_parallel.ops.notation import checked_dim
-from hyper_parallel.tensor.dtensor import DTensor
 
 
 @ROUTER.local(gather.take)
@@ -38,7 +38,7 @@ def _gather_nd(table: np.ndarray, indices: np.ndarray) -> Any:
 def _route_take(_: Any, a: Any, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise") -> Any:
     if mode not in ("raise", "wrap", "clip") or out is not None:
         return NotImplemented
-    table, index = (x if isinstance(x, DTensor) else np.asarray(x) for x in (a, indices))
+    table, index = operand(a), operand(indices)
     if axis is None:
         table, axis = table if table.ndim == 1 else table.reshape(-1), 0
     size = table.shape[checked_dim("take", axis, table.ndim)]

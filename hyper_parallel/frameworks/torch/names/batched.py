@@ -8,7 +8,9 @@ from torch.nn import functional
 
 from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.frameworks.torch.tensor import ROUTER
-from hyper_parallel.ops.batched import Item, for_each
+from hyper_parallel.ops.batched import Item, batched, for_each, on_items
+
+ROUTER.local(batched)(on_items)
 
 
 def _on_items(item: Item) -> Adapter:
