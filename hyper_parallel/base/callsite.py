@@ -27,7 +27,7 @@ def running_module() -> str:
     frame: FrameType | None = sys._getframe(1)
     running = []
     while frame is not None:
-        if frame.f_code.co_name in ("forward", "construct", "__call__", "_call_impl"):
+        if frame.f_code.co_name in ("forward", "construct", "__call__", "_call_impl", "_wrapped_call_impl"):
             running += [owner for owner in [frame.f_locals.get("self")] if is_module(owner)]
         frame = frame.f_back
     if not running:

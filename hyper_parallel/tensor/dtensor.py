@@ -1,7 +1,7 @@
 """The distributed tensor."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hyper_parallel.base.cache import BoundedCache
 from hyper_parallel.base.errors import LayoutError
@@ -42,6 +42,11 @@ class DTensor:
     _whole_strides: tuple[int, ...] | None = None  # what a view would have on one device, unless it is contiguous
     _exit: Any = None  # the autograd node through which `to_local` hands out simulated replicas
 
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """The rest is the API of the framework's own tensor."""
+
     @property
     def layout(self) -> Layout:
         return self._spec.layout
@@ -66,7 +71,7 @@ class DTensor:
 
         Without a shape (here or in the layout) ranks share their sizes, and shards of any lengths are kept as they are.
         """
-        shards = list(shard) if isinstance(shard, (list, tuple)) else [shard]
+        shards: list[Array] = list(shard) if isinstance(shard, (list, tuple)) else [shard]
         xp = _framework_of_shards(shards)
         layout = chosen_layout(layout, placements, len(shards[0].shape if shape is None else shape))
         ranks = hosted(layout.mesh)
@@ -160,8 +165,9 @@ _targets: BoundedCache[Layout] = BoundedCache(1024)
 
 def _target_layout(layout: Layout | DeviceMesh, placements: Sequence[Placement] | None, shape: Sequence[int]) -> Layout:
     """`chosen_layout` with its shape. Working that out would take longer than a small move, so it is cached."""
+    key: Any
     try:
-        key = layout, placements and tuple((type(each), *vars(each).values()) for each in placements), shape
+        key = layout, placements is None or tuple((type(each), *vars(each).values()) for each in placements), shape
         found = _targets.get(key)
     except TypeError:  # no layout or no placements, as `chosen_layout` will say
         key = found = None
@@ -210,7 +216,7 @@ def moved_shards(tensor: DTensor, target: Layout, why: Why, own: bool = False) -
 def _memo_state(tensor: DTensor, settled: list[Array]) -> Hashable:
     xp = tensor._spec.xp
     versions = [xp.version(shard) for shard in (*tensor._shards, *settled)]
-    return xp.grad_mode(), xp.needs_grad(tensor._shards[0]), storage_of(tensor).version, versions
+    return xp.grad_mode(), xp.needs_grad(tensor._shards[0]), storage_of(tensor).version, *versions
 
 
 def settled(tensor: DTensor, why: Why) -> DTensor:

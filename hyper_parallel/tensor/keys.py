@@ -10,7 +10,7 @@ from hyper_parallel.tensor.describe import FRACTIONAL, Call, Number
 from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.tensor.spec import TensorSpec
 
-KeyMaker = Callable[[Any], Hashable]
+KeyMaker = Callable[[Any], Any]
 
 
 class Keys(dict[type, KeyMaker]):

@@ -25,7 +25,7 @@ class SimulatedTransport(Transport):
 
     def run(self, collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
         by_rank = {post.rank: post for post in posts}
-        results = {}
+        results: dict[int, Array] = {}
         for group in dict.fromkeys(post.group for post in posts):
             results.update(zip(group, _run_group(collective, xp, [by_rank[rank] for rank in group])))
         return [results[post.rank] for post in posts]
