@@ -25,7 +25,8 @@ _STYLE = """
 .dry-run th,.dry-run td{padding:4px 10px;border-bottom:1px solid #8884;text-align:left;vertical-align:top}
 .dry-run th,.dry-run td{overflow-wrap:break-word}
 .dry-run .figure{text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums}
-.dry-run .bar{min-width:150px;background:linear-gradient(#4a90d955,#4a90d955) no-repeat left/var(--share) 70%}
+.dry-run .bar{min-width:150px}
+.dry-run .bar{background:linear-gradient(#4a90d955,#4a90d955) no-repeat left/var(--share) 70% content-box}
 .dry-run .note{border-left:4px solid #d9822b;padding-left:10px}
 """
 
@@ -78,7 +79,8 @@ class Comparison:
             summary.add_row(Text(section.title, "bold"))
             for row in section.rows:
                 summary.add_row(*map(Text, (f"  {row.label}", *section.cells(row))))
-        parts = [Text(self.title, "bold"), summary, *(Text(f"Note: {note}", "yellow") for note in self._notes())]
+        parts: list[Any] = [Text(self.title, "bold"), summary]
+        parts += [Text(f"Note: {note}", "yellow") for note in self._notes()]
         for run in (run for run in self.runs if run.collectives):
             rows = _grouped(run, with_causes=False)
             columns = [Column(name, justify="right" if name in _FIGURES else "left") for name in _COLUMNS[:-2]]
@@ -137,7 +139,7 @@ def _grouped(run: Any, with_causes: bool) -> list[tuple[str, ...]]:
 
 
 def _by_axis(amounts: list[dict[str, Any]]) -> list[_Row]:
-    axes = dict.fromkeys(axis for each in amounts for axis in each)
+    axes = sorted(dict.fromkeys(axis for each in amounts for axis in each), key=lambda axis: axis.count("+"))
     rows = [_Row(axis, [each.get(axis, 0) for each in amounts]) for axis in axes]
     return [*rows, _Row("total", [sum(each.values()) for each in amounts])]
 

@@ -94,6 +94,17 @@ def test_terabytes_on_more_ranks_than_a_simulation_takes():
     assert report.received_by_axis["dp"] == pytest.approx(2 * held * 255 / 256, rel=1e-4)
 
 
+def test_a_model_may_start_on_the_meta_device():
+    def build(mesh):
+        with torch.device("meta"):
+            model = torch.nn.Sequential(torch.nn.Linear(10, 17))
+        hp.shard_module(model, mesh, {"0": hp.ColumnParallel("tp")})
+        return model, torch.optim.SGD(model.parameters(), momentum=0.9)
+
+    memory = hp.dry_run(build, train, MESH).memory
+    assert (memory.parameters, memory.optimizer) == (4 * 6 * 11, 4 * 6 * 11)
+
+
 def test_time_is_this_ranks_bytes_over_the_slowest_axis():
     def step(mesh):
         layout = hp.Layout.from_device_mesh(mesh)

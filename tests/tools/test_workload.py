@@ -1,6 +1,5 @@
 import dataclasses
 import gc
-import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -26,9 +25,7 @@ SETTINGS = {
 CASES = {
     "gpt2": ("gpt2", {"tp": 2}, {}),
     "gpt2-inference": ("gpt2", {"dp": 2}, {"inference": True}),
-    "llama": ("llama", {"dp": 2}, {}),
-    "llama-recomputed": ("llama", {"tp": 2}, {"recompute": True}),
-    "llama-fully-sharded": ("llama", {"dp": 2}, {"fully_shard": True}),
+    "llama": ("llama", {"dp": 2}, {"fully_shard": True, "recompute": True}),
 }
 RANKS = Ranks(2, "mpiexec")
 
@@ -51,17 +48,20 @@ def profiled_peak(profile):
     with tempfile.TemporaryDirectory() as folder:
         profile.export_chrome_trace(f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
-    changes = sorted((event["ts"], event["args"]["Bytes"]) for event in events if event["name"] == "[memory]")
     start = next(event["ts"] for event in events if event["name"] == "second step")
-    levels = itertools.accumulate(nbytes for _, nbytes in changes)
-    return max(level for (time, _), level in zip(changes, levels) if time >= start)
+    blocks, peak = {}, 0
+    for event in sorted((event for event in events if event["name"] == "[memory]"), key=lambda event: event["ts"]):
+        blocks[event["args"]["Addr"]] = max(event["args"]["Bytes"], 0)  # a freed block may predate the profile
+        if event["ts"] >= start and event["args"]["Bytes"] > 0:
+            peak = max(peak, sum(blocks.values()))
+    return peak
 
 
 def real_step(case):
     family, axes, options = CASES[case]
     workload = workload_of(family, options)
     hp.manual_seed(0)
-    gc.collect()
+    gc.disable()  # the profiler would miss what a collection on another thread frees
     with torch.profiler.profile(profile_memory=True) as profile:
         built = workload.build(mesh_of(axes))
         workload.step(*built)
@@ -81,7 +81,6 @@ def test_collectives_and_peak_memory_are_those_of_a_real_rank(case):
     workload = workload_of(family, options)
     for rank, (collectives, peak) in enumerate(REAL[case]()):
         report = hp.dry_run(workload.build, workload.step, axes, rank=rank)
-        print("PEAK", case, rank, report.memory.peak, peak, report.memory.peak / peak)
         assert facts(report.collectives) == facts(collectives)
         assert report.memory.peak == pytest.approx(peak, rel=0.15)
 

@@ -198,7 +198,7 @@ def _is_output(value: Any) -> bool:
     return type(value) is _Output
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.storage_offset(), value.dtype
     return tuple(map(_key, value)) if isinstance(value, (list, tuple)) else (type(value), value)
