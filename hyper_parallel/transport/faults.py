@@ -1,5 +1,6 @@
 """Makes a rank that fails say who it is, and end the job instead of leaving the others to wait."""
 
+import builtins
 import contextlib
 import faulthandler
 import os
@@ -28,6 +29,7 @@ class Faults:
         if self._pid is None:
             self._pid, self._excepthook = os.getpid(), sys.excepthook
             sys.excepthook, sys.exit = self._on_exception, _exit
+            vars(builtins).update(exit=_exit, quit=_exit)
 
     @property
     def in_rank(self) -> bool:

@@ -47,7 +47,7 @@ def script(tmp_path):
     ("fault", "status", "said"),
     [
         ("1 / 0", 1, ["Rank 1 failed:\nTraceback", "1 / 0", "ZeroDivisionError"]),
-        ("sys.exit(3)", 3, ["Rank 1 exited with status 3"]),
+        ("exit(3)", 3, ["Rank 1 exited with status 3"]),
         ("sys.exit('no data')", 1, ["Rank 1 exited with status 1", "no data"]),
         ("os.kill(os.getpid(), signal.SIGKILL)", 137, ["Rank 1 was killed by SIGKILL"]),
         ("raise KeyboardInterrupt", 130, ["Rank 1 was interrupted"]),
