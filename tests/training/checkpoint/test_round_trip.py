@@ -184,3 +184,17 @@ def test_a_version_1_checkpoint_still_loads(fw):
     np.testing.assert_array_equal(to_numpy(weight), np.arange(30).reshape(5, 6))
     np.testing.assert_array_equal(state["model"]["tied"], np.arange(30).reshape(5, 6))
     assert (state["step"], state["betas"]) == (10, (0.9, math.inf))
+
+
+def test_the_safetensors_package_reads_the_values_of_every_type(tmp_path):
+    from safetensors.torch import load_file as load_torch_file
+
+    names = ("bool", "uint8", "int16", "int64", "float8_e4m3fn", "bfloat16", "float16", "float32", "float64")
+    wholes = {name: torch.arange(15.0).reshape(5, 3).to(getattr(torch, name)) for name in names}
+    rows = hp.Layout((2,), ("x",))("x", None)
+    save({name: hp.distribute_tensor(whole, rows) for name, whole in wholes.items()}, tmp_path)
+    files = [load_torch_file(file) for file in sorted(tmp_path.glob("*.safetensors"))]
+    for name, whole in wholes.items():
+        assert [(file[name].dtype, file[name].tolist()) for file in files] == [
+            (whole.dtype, part.tolist()) for part in whole.chunk(2)
+        ]
