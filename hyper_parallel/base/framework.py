@@ -190,6 +190,10 @@ class Framework(abc.ABC):
         """Whether autograd is recording what is done to `x`. The answer is the same on all ranks."""
         return False
 
+    def untracked(self, x: Array) -> Array:
+        """The memory of `x`, whose use is not being recorded now, such that no later use is recorded either."""
+        return x
+
     def differentiable(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
         """``forward(inputs)`` as one autograd node. `backward` gets zeros for outputs that went unused."""
         shapes: list[Sequence[int]] = []

@@ -80,7 +80,7 @@ def shards_from_user(xp: Framework, values: list[Array], layout: Layout) -> list
     """Shards from a value for each hosted rank. What lies behind them gets its whole gradient, and gets it once."""
     outer = layout.replicated_axes
     if not any(map(xp.needs_grad, values)):
-        return values
+        return values if count(outer) == 1 else list(map(xp.untracked, values))  # no node is there to sum the replicas
     if count(outer) == 1:
         return [xp.reshape(value, value.shape) for value in values]  # so that no shard is a leaf of the user's
     shares = [1] * len(values)
@@ -116,8 +116,10 @@ def local_for_user(tensor: Any, index: int, sum_over: Any = ()) -> Array:
     xp, layout = spec.xp, spec.layout
     summing = layout.mesh.axes_named(sum_over)
     outer = tuple(axis for axis in layout.replicated_axes if not clash(axis, summing))
-    if count(outer) == 1 or not xp.needs_grad(shards[index]):
+    if count(outer) == 1:
         return shards[index]
+    if not xp.needs_grad(shards[index]):
+        return xp.untracked(shards[index])  # or a later use would count once for each replica
     groups = _groups(layout, outer)
 
     def backward(grads: list[Array | None]) -> list[Array | None]:
@@ -132,7 +134,7 @@ def local_for_user(tensor: Any, index: int, sum_over: Any = ()) -> Array:
     if len(shards) == 1:
         return xp.autograd_node(list, backward, shards)[0]
     # Simulated ranks ask one by one, but must share a node, which alone can tell how many of them were fed.
-    state = spec, outer, [(id(shard), xp.version(shard)) for shard in shards]
+    state = spec, outer, xp.grad_mode(), [(id(shard), xp.version(shard)) for shard in shards]
     if tensor._exit is None or tensor._exit[0] != state:
         tensor._exit = state, xp.autograd_node(list, backward, shards)
     return tensor._exit[1][index]

@@ -49,8 +49,10 @@ def distribute_tensor(
     why = Why("distribute_tensor", "each rank keeps its shard", asked=True)
 
     def distribute(value: Array) -> DTensor:
-        shards = moved(replicated(value, target.mesh, why.op), target, why, own=True)._shards
-        shards = shards if hosted(target.mesh) else [xp.empty((0,), value)]
+        if hosted(target.mesh):
+            shards = moved(replicated(value, target.mesh, why.op), target, why, own=True)._shards
+        else:  # this rank must still take part in the backward pass of a move to a mesh that has it
+            shards = [stand_in(Holding.of(xp.adopt(value)), value, target.mesh.device_type)]
         return wrap(xp, [xp.to_device(shard, target.mesh.device_type) for shard in shards], target)
 
     result: DTensor = xp.distributed(tensor, distribute)

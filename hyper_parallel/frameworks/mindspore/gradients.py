@@ -14,6 +14,7 @@ from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array, is_array
 from hyper_parallel.frameworks.mindspore import private, replaced
 from hyper_parallel.frameworks.mindspore.guards import Original, holds_dtensor
+from hyper_parallel.frameworks.mindspore.leaves import refuse_lent
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK as xp
 from hyper_parallel.layout.reductions import LINEAR
 from hyper_parallel.tensor.buckets import local_gradients, reduce_gradients
@@ -184,6 +185,9 @@ def _native_grad(original: Original, op: Any, fn: Any, weights: Any = None, *pos
         return native
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        refuse_lent(tree.leaves(weights, is_array))  # `differentiate` comes by here too
+        if not private.is_recording():
+            xp.recording += 1
         if not holds_dtensor((args, *kwargs.values(), weights)):
             return native(*args, **kwargs)
         sens = kwargs.pop("sens", None) if op.sens_param else None

@@ -7,6 +7,7 @@ from mindspore.common.initializer import initializer
 
 from hyper_parallel.base.framework import Array
 from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore.leaves import SHARD_NAME
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, MindSporeDTensor, new_shell
 from hyper_parallel.tensor.distribute import distribute_tensor
 from hyper_parallel.tensor.dtensor import DTensor
@@ -73,7 +74,7 @@ def _local_parameter(shard: Array) -> Parameter:
     """A Parameter with a copy of `shard`, on its device. The constructor alone would bring it to the host."""
     with private.no_grad():
         own = FRAMEWORK.clone(shard)
-    parameter = Parameter(own)
+    parameter = Parameter(own, SHARD_NAME)
     return parameter if parameter.device == own.device else parameter.assign_value(own)
 
 

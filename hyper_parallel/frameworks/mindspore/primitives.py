@@ -12,7 +12,8 @@ from mindspore import Tensor, mint, ops
 from hyper_parallel.base.dtypes import DType, dtype_named
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array, ArraysFunction, Framework, Index, Piece, framework_named, outer_index
-from hyper_parallel.frameworks.mindspore import host, private
+from hyper_parallel.frameworks.graph import sources_behind
+from hyper_parallel.frameworks.mindspore import host, leaves, private
 from hyper_parallel.layout.reductions import norm_order
 
 _NAMES = (
@@ -44,10 +45,15 @@ def _on(device: str, x: Array) -> Array:
     return x if x.device == device else x.to(device)
 
 
+class _Crossing(functools.partial):
+    """The backward of `Framework.autograd_node`, as against that of a node which stands in for a local kernel."""
+
+
 class MindSporePrimitives(Framework):
     name = "mindspore"
     accepts_empty = False
     wrapping_lookups = frozenset({"take", "index_select", "gather"})
+    recording = 1  # counts the forward passes, since a node of an earlier one cannot be used again
 
     def function_named(self, name: str) -> Callable[..., Any] | None:
         homes = (ops, mint, mint.nn.functional, Tensor)
@@ -219,13 +225,27 @@ class MindSporePrimitives(Framework):
         return private.version(x)
 
     def grad_mode(self) -> Hashable:
-        return private.is_recording()
+        return private.is_recording() and self.recording
 
     def needs_grad(self, x: Array) -> bool:
         return private.is_tracked(x)
 
+    def untracked(self, x: Array) -> Array:
+        return leaves.constant(x) if isinstance(x, ms.Parameter) and x.requires_grad else x
+
+    def gradient_sources(self, values: Sequence[Array], known: Sequence[Array] = ()) -> set[tuple[Hashable, Any]]:
+        try:
+            roots = private.edges_of(values)
+            ends = set(private.edges_of(known if roots else ()))
+            return sources_behind(roots, ends, lambda node: isinstance(node.backward, _Crossing), leaves.plain_leaf)
+        except RuntimeError as error:  # MindSpore cannot show a custom node once it has been differentiated
+            raise LayoutError(
+                "custom_shard or from_local got a tensor that comes from an earlier call of a gradient function, "
+                "whose graph is gone. Pass ops.stop_gradient of that tensor."
+            ) from error
+
     def autograd_node(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
-        return private.autograd_node(lambda xs: list(map(self._no_view, forward(xs))), backward, inputs)
+        return private.autograd_node(lambda xs: list(map(self._no_view, forward(xs))), _Crossing(backward), inputs)
 
     def _no_view(self, x: Array) -> Array:
         """A view that a custom function returns cannot be written, and drops out of second derivatives."""

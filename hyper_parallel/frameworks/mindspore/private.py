@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import mindspore as ms
@@ -85,6 +85,30 @@ def autograd_node(
     """
     outputs = _Node.apply(forward, backward, saves, *inputs)
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
+
+
+class GraphNode:
+    """A node of the autograd graph. MindSpore makes a new object each time that it shows one, so these compare ids."""
+
+    def __init__(self, native: Any) -> None:
+        self._native, self._id = native, native._unique_id()
+        self.backward = native.run_backward if isinstance(native, _Node) else None  # as given to `autograd_node`
+        self.leaf_name: str | None = native.name() if native.is_leaf() else None
+
+    @property
+    def next_functions(self) -> list[tuple["GraphNode | None", int]]:
+        return [(node and GraphNode(node), output) for node, output in self._native.next_functions]
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GraphNode) and self._id == other._id
+
+
+def edges_of(tensors: Iterable[Array]) -> list[tuple[GraphNode, int]]:
+    """Where the gradients of those plain tensors flow in that autograd is recording."""
+    return [(GraphNode(x._grad_node), x._output_index) for x in tensors if is_tracked(x) and x._grad_node is not None]
 
 
 class _PlainHook:

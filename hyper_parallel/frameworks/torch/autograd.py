@@ -171,6 +171,7 @@ def grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **optio
         for i, result in zip(
             spread, leaves.true_gradients([inputs[i]._spec for i in spread], [local[i] for i in spread])
         ):
+            inputs[i]._memo = None  # the backward pass has freed its graph
             accumulator = leaves.find_accumulator(inputs[i])
             results[i] = result if result is None or not accumulator else leaves.run_hooks(accumulator.hooks, result)
     return tuple(_unused(i, inputs[i], options) if result is None else result for i, result in enumerate(results))

@@ -1,12 +1,10 @@
-"""Walks over PyTorch's autograd graph."""
+"""Reads PyTorch's autograd graph."""
 
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-Edge = tuple[Any, int]
-"""A node, and which of its forward results is meant."""
+from hyper_parallel.frameworks.graph import Edge
 
 
 def edge_of(tensor: Any) -> Edge:
@@ -16,12 +14,6 @@ def edge_of(tensor: Any) -> Edge:
     return tensor.node, tensor.output_nr
 
 
-def edges_behind(roots: Iterable[Edge], stop: Callable[[Edge], bool]) -> Iterator[tuple[Any, int, Edge]]:
-    """Every edge that `roots` lead to, with the node that it leaves (None for a root) and its position there."""
-    stack, seen = [(None, position, edge) for position, edge in enumerate(roots)], set()
-    while stack:
-        yield (found := stack.pop())
-        node = found[2][0]
-        if node not in seen and not stop(found[2]):
-            seen.add(node)
-            stack += [(node, i, edge) for i, edge in enumerate(node.next_functions) if edge[0] is not None]
+def plain_leaf(node: Any) -> int | None:
+    """The id of the leaf that `node` accumulates into, unless there is none or it is a shard of a DTensor."""
+    return id(node.variable) if hasattr(node, "variable") and not hasattr(node.variable, "_accumulator") else None

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.base.errors import LayoutError
-from hyper_parallel.frameworks.torch.graph import edge_of, edges_behind
+from hyper_parallel.frameworks.graph import edges_behind
+from hyper_parallel.frameworks.torch.graph import edge_of
 from hyper_parallel.frameworks.torch.leaves import Hooks, run_hooks, true_gradients
 from hyper_parallel.tensor.buckets import local_gradients
 from hyper_parallel.tensor.dtensor import DTensor

@@ -75,8 +75,10 @@ class Accumulator:
             torch._foreach_add_(self.grad._shards, placed(grad, self.grad.layout)._shards)
             after_write(self.grad)
         owner = self.owner()
-        for hook in list(self.after_hooks.values()) if owner is not None else ():
-            hook(owner)
+        if owner is not None:
+            owner._memo = None  # the backward pass has freed its graph
+            for hook in list(self.after_hooks.values()):
+                hook(owner)
 
 
 class _Outstanding:

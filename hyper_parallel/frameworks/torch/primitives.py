@@ -12,7 +12,8 @@ from hyper_parallel.base import tree
 from hyper_parallel.base.dtypes import DType, dtype_named
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array, ArraysFunction, Framework, Index, outer_index
-from hyper_parallel.frameworks.torch.graph import edge_of, edges_behind
+from hyper_parallel.frameworks.graph import sources_behind
+from hyper_parallel.frameworks.torch.graph import edge_of, plain_leaf
 from hyper_parallel.layout.reductions import norm_order
 
 _DTYPES = {
@@ -180,6 +181,9 @@ class TorchPrimitives(Framework):
         # A forward-mode tangent must reach a node, which refuses it, or a collective would drop it.
         return (x.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
+    def untracked(self, x: Array) -> Array:
+        return x.detach() if x.requires_grad else x
+
     def autograd_node(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
         if torch._C._are_functorch_transforms_active():
             raise LayoutError(
@@ -191,15 +195,7 @@ class TorchPrimitives(Framework):
     def gradient_sources(self, values: Sequence[Array], known: Sequence[Array] = ()) -> set[tuple[Hashable, Any]]:
         roots = [edge_of(value) for value in values if self.needs_grad(value)]
         ends = {edge_of(value) for value in known if value.requires_grad} if roots else set()
-        sources: set[tuple[Hashable, Any]] = set()
-        for _, _, (node, output) in edges_behind(roots, lambda edge: edge in ends or _is_ours(edge[0])):
-            if (node, output) in ends:
-                continue
-            if _is_ours(node):
-                sources.add((node, output))
-            elif hasattr(node, "variable") and not hasattr(node.variable, "_accumulator"):
-                sources.add((id(node.variable), None))
-        return sources
+        return sources_behind(roots, ends, _is_ours, plain_leaf)
 
     def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
         leaves = [x.detach().clone().requires_grad_() for x in inputs]
