@@ -31,5 +31,7 @@ def measure() -> Iterator[Result]:
         np.testing.assert_allclose(op(dx, dw).full_tensor().asnumpy(), op(x, w).asnumpy(), rtol=1e-5, atol=1e-5)
         timings[name] = race({"plain": lambda op=op: op(shard, w), "ours": lambda op=op: op(dx, dw)}, 15, 300)
     ratios = {name: each["ours"] / each["plain"] for name, each in timings.items()}
+    view = ratios.pop("reshape")  # launches no kernel, and so is in a class of its own
     yield Result.of("a cached MindSpore op, to the plain op", geometric_mean([*ratios.values()]), 1.35)
-    yield from (Result.of(name, ratios[name], detail=medians(timings[name], "µs")) for name in OPS)
+    yield from (Result.of(name, ratio, detail=medians(timings[name], "µs")) for name, ratio in ratios.items())
+    yield Result.of("the same for a reshape, which has no kernel", view, 1.35, detail=medians(timings["reshape"], "µs"))

@@ -223,10 +223,12 @@ def padded(xp: Framework, kernel: Kernel, reduction: str, shapes: Sequence[tuple
         return x
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree.map_leaves(filled, (args, kwargs), is_tensor)
-        result = kernel(*args, **kwargs)
+        grown, kwargs = tree.map_leaves(filled, (args, kwargs), is_tensor)
+        result = kernel(*grown, **kwargs)
         outputs = zip(tree.leaves(result, is_array), shapes)
         cropped = [x if all(shape) else xp.read(x, tuple(slice(0, size) for size in shape)) for x, shape in outputs]
+        if result is grown[0] is not args[0]:  # it worked in place, on the padded copy
+            xp.assign(args[0], cropped[0])
         return tree.replace_leaves(result, cropped, is_array)
 
     return run

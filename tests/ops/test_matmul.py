@@ -74,6 +74,15 @@ SAMPLES = [
 ]
 test_matches_one_device = verified(SAMPLES)
 
+
+def test_an_empty_rank_stays_in_the_graph_of_a_product_in_place():
+    rows, samples = (
+        hp.Layout((4,), ("x",))("x", None),
+        map(Tensors("torch"), (floats(5, 4), floats(5, 3), floats(3, 4))),
+    )
+    assert hp.verify(lambda c, a, b: c.clone().addmm_(a, b), *samples, layouts=[rows, rows, None]).cases == 1
+
+
 GRID = hp.Layout((2, 2), ("dp", "tp"))
 
 

@@ -29,10 +29,10 @@ def test_a_write_through_any_alias_drops_it(fw):
     p = pending(fw)
     view = p.reshape(2, 1)
     assert to_numpy(p).tolist() == [4, 6]
-    view *= 2
+    view[...] = view * 2
     assert to_numpy(p).tolist() == [8, 12]
     assert to_numpy(view).tolist() == [[8], [12]]
-    p += 1
+    p[...] = p + 1
     assert to_numpy(view).tolist() == [[9], [13]]
 
 
