@@ -110,6 +110,7 @@ class Watchdog:
     def _patrol(self) -> None:
         while True:
             time.sleep(min(self._timeout / 4, 1.0))
-            for start, what in self.waits.copy().values():
-                if time.monotonic() - start > self._timeout:
-                    return self._expire(what)
+            # No name outlives this look: a wait holds its thread's frames, and so their tensors.
+            overdue = [what for start, what in self.waits.copy().values() if time.monotonic() - start > self._timeout]
+            if overdue:
+                return self._expire(overdue[0])

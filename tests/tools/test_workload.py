@@ -61,7 +61,7 @@ def real_step(case):
     family, axes, options = CASES[case]
     workload = workload_of(family, options)
     hp.manual_seed(0)
-    gc.disable()  # the profiler would miss what a collection on another thread frees
+    gc.collect()
     with torch.profiler.profile(profile_memory=True) as profile:
         built = workload.build(mesh_of(axes))
         workload.step(*built)
