@@ -96,7 +96,7 @@ def _is_blank(slot: Slot, writes: Hashable) -> bool:
     tensor = modules.current(slot)
     if tensor is None:
         return False
-    shards = [shard for shard in _shards(tensor) if all(shard.shape)]
+    shards = [shard for shard in _shards(tensor) if all(shard.shape) and framework_of(shard).has_values(shard)]
     if shards and framework_of(shards[0]).dtype(shards[0]).is_inexact:
         with modules.no_grad():
             return any(bool((shard != shard).any()) for shard in shards)
