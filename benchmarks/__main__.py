@@ -1,4 +1,4 @@
-"""Runs each benchmark in a job of its own, on two ranks of one thread each. Keep the machine otherwise idle."""
+"""Runs each benchmark in a job of its own, mostly on two ranks of one thread each. Keep the machine otherwise idle."""
 
 import argparse
 import dataclasses
@@ -17,7 +17,11 @@ NAMES = ("dispatch", "mindspore_op", "redistribution", "lookup", "decoding", "tr
 
 def launched(name: str) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        launch(RANKS, ["-m", "benchmarks", name], env={"BENCH_FOLDER": folder, "OMP_NUM_THREADS": "1"})
+        launch(
+            1 if name == "mindspore_op" else RANKS,
+            ["-m", "benchmarks", name],
+            env={"BENCH_FOLDER": folder, "OMP_NUM_THREADS": "1"},
+        )
         results = [Result(**fields) for fields in json.loads(Path(folder, "results.json").read_text())]
     print(report.table(results), end="\n\n", flush=True)
     return results

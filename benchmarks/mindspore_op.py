@@ -1,4 +1,7 @@
-"""A cached MindSpore op on a process's one shard, against the same op on a plain tensor."""
+"""A cached MindSpore op on a process's one shard, against the same op on a plain tensor.
+
+It runs on one rank, because MindSpore hands each kernel to a second thread, which needs the other core.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +11,7 @@ import numpy as np
 from mindspore import ops
 
 import hyper_parallel as hp
-from benchmarks.harness import RANKS, Result, geometric_mean, medians, race
+from benchmarks.harness import Result, geometric_mean, medians, race
 
 OPS: dict[str, Callable[..., Any]] = {
     "pointwise": lambda x, w: x + x,
@@ -22,9 +25,9 @@ OPS: dict[str, Callable[..., Any]] = {
 
 def measure() -> Iterator[Result]:
     ms.runtime.launch_blocking()
-    layout = hp.Layout((RANKS,), ("tp",))
+    layout = hp.Layout((1,), ("tp",))
     rng = np.random.default_rng(0)
-    x, w = (ms.Tensor(rng.standard_normal(shape, np.float32)) for shape in ((8 * RANKS, 8), (8, 8)))
+    x, w = (ms.Tensor(rng.standard_normal(shape, np.float32)) for shape in ((8, 8), (8, 8)))
     dx, dw = hp.distribute_tensor(x, layout("tp", None)), hp.distribute_tensor(w, layout(None, None))
     shard, timings = dx.to_local(), {}
     for name, op in OPS.items():

@@ -93,8 +93,9 @@ class Gloo(Pairwise):
         self._send, self._receive, self._patience = backend.send, backend.recv, patience
 
     def start(self, sends: Messages, receives: Messages) -> list[Any]:
-        requests = [self._receive([_bytes(slot)], peer, _TAG) for peer, slot in receives]
-        return requests + [self._send([_bytes(data)], peer, _TAG) for peer, data in sends]
+        """Sends come first: gloo's own thread stalls more often when a receive is started or awaited before them."""
+        requests = [self._send([_bytes(data)], peer, _TAG) for peer, data in sends]
+        return requests + [self._receive([_bytes(slot)], peer, _TAG) for peer, slot in receives]
 
     def wait(self, requests: list[Any]) -> None:
         for request in requests:

@@ -5,7 +5,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.tensor.dispatch import decisions
-from tests.support.frameworks import floats, to_numpy, torch
+from tests.support.frameworks import floats, ms, to_numpy, torch
 
 ONE, FOUR, SQUARE = hp.Layout((1,), ("tp",)), hp.Layout((4,), ("tp",)), hp.Layout((2, 2), ("dp", "tp"))
 
@@ -154,6 +154,16 @@ def test_an_op_named_like_a_framework_function_takes_it_over():
         assert y.layout == x.layout
         np.testing.assert_array_equal(to_numpy(y), np.sinc(floats(5)))
     np.testing.assert_array_equal(op(floats(5)), np.sinc(floats(5)))
+
+
+def test_mindspore_operators_raise_as_on_one_device_and_yield_to_a_users_op():
+    x = hp.distribute_tensor(ms.Tensor(floats(4, 2)), FOUR("tp", None))
+    with pytest.raises(ValueError, match="broadcast") as caught:
+        x + hp.distribute_tensor(ms.Tensor(floats(3)), FOUR(None))
+    assert not isinstance(caught.value, hp.LayoutError)
+    hp.FactorOp("Mul", "..., ... -> ...")
+    assert (x * x).layout == x.layout
+    assert any(key[0].op_name == "Mul" for key in decisions.recent)
 
 
 def test_operands_on_different_meshes_meet():

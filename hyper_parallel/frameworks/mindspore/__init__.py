@@ -7,6 +7,7 @@ from hyper_parallel.frameworks.mindspore import (
     custom_backward,
     gradients,
     guards,
+    operators,
     parameter,
     replaced,
 )
@@ -15,5 +16,6 @@ from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK
 for _module in (guards, parameter, compiled, gradients, custom_backward, clipping, replaced):
     _module.install()
 import_all(f"{__name__}.names")
+operators.install()
 
 __all__ = ["FRAMEWORK"]

@@ -109,7 +109,8 @@ class MindSporePrimitives(Framework):
         return result
 
     def cast(self, x: Array, dtype: DType) -> Array:
-        return ops.cast(x, NATIVE_DTYPES[dtype])
+        native = NATIVE_DTYPES[dtype]
+        return x if x.dtype == native else ops.cast(x, native)
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         shape = tuple(shape)

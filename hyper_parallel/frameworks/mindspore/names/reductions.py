@@ -17,7 +17,7 @@ _result_types: BoundedCache[list[DType]] = BoundedCache(1024)
 
 def result_types(func: Any, x: Any, *args: Any, **kwargs: Any) -> list[DType]:
     """The types that this call returns, which depend on its spelling and on the device. One element is tried, once."""
-    key = func, x._spec.dtype, x._spec.ndim, x.device, repr((args, kwargs))
+    key = func, x._spec.dtype, x._spec.ndim, x._shards[0].device, repr((args, kwargs) if kwargs else args)
     types = _result_types.get(key)
     if types is None:
         with private.no_grad():
