@@ -40,7 +40,8 @@ def measure() -> Iterator[Result]:
             "ours on gloo": lambda f=lookup: f(table, index).redistribute(ours, [hp.Replicate()]),
         }
         check_agreement(calls, lookup(whole, index), 0)
-        timings = race(calls, 11, 5)
-        detail = medians(timings, "ms")
-        yield Result.of(f"{name}, to DTensor's", timings["ours on gloo"] / timings["DTensor"], 1.0, detail=detail)
-        yield Result.of(f"{name}, to a masked lookup by hand", timings["ours on gloo"] / timings["by hand"], 1.15)
+        for rival, measure, target in (("DTensor", "DTensor's", 1.0), ("by hand", "a masked lookup by hand", 1.15)):
+            slow = (name, rival) == ("index select", "DTensor")  # it moves the table
+            timings = race({each: calls[each] for each in (rival, "ours on gloo")}, *((3, 1) if slow else (15, 40)))
+            ratios = timings["ours on gloo"] / timings[rival]
+            yield Result.of(f"{name}, to {measure}", ratios, target, detail=medians(timings, "ms"))

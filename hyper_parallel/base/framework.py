@@ -151,6 +151,10 @@ class Framework(abc.ABC):
     def keep(self, mask: Array | bool, x: Array, fill: complex) -> Array:
         """`x` where `mask` holds and `fill` elsewhere, in the type of `x` and still connected to it for autograd."""
 
+    def keep_own(self, mask: Array, x: Array, fill: complex) -> Array:
+        """`keep` for a kernel's fresh result, which may be overwritten to save a buffer."""
+        return self.keep(mask, x, fill)
+
     @abc.abstractmethod
     def reduce_first(self, x: Array, reduction: str) -> Array:
         """`x` reduced along dim 0 by sum, prod, max, min or a p-norm, in its own type. NaN wins max and min."""

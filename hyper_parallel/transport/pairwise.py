@@ -14,7 +14,7 @@ from hyper_parallel.base.dtypes import DType
 from hyper_parallel.base.framework import Array, Framework
 from hyper_parallel.transport.base import Collective, Post
 
-SWAP_BYTES = 1 << 19  # up to here two ranks swap whole buffers: one round beats two that each add half as much
+SWAP_BYTES = 1 << 22  # up to here two ranks swap whole buffers: one round beats two that each add half as much
 
 Messages = list[tuple[int, np.ndarray]]
 

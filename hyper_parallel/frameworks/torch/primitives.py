@@ -147,6 +147,11 @@ class TorchPrimitives(Framework):
             mask = torch.tensor(mask, device=x.device)
         return torch.where(mask, x, x.new_full((), fill))
 
+    def keep_own(self, mask: Array, x: Array, fill: complex) -> Array:
+        if x.requires_grad or x.dtype != torch.float32 or x._is_view() or x.is_inference() or not x.ndim:
+            return self.keep(mask, x, fill)  # a view may be of the table, and inference mode does not tell
+        return x.masked_fill_(~mask, fill)
+
     def reduce_first(self, x: Array, reduction: str) -> Array:
         order = norm_order(reduction)
         if order is not None:

@@ -6,12 +6,13 @@ from typing import Any
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.base.cache import BoundedCache
-from hyper_parallel.base.dtypes import DType, dtype_named
+from hyper_parallel.base.dtypes import DType
 from hyper_parallel.frameworks.mindspore import host, private
 from hyper_parallel.frameworks.mindspore.primitives import DTYPES
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import order, pointwise, reductions, statistics
 
+_NATIVE_NAMED = {dtype.name: native for native, dtype in DTYPES.items()}
 _result_types: BoundedCache[list[DType]] = BoundedCache(1024)
 
 
@@ -34,13 +35,16 @@ def route_typed(*keys: str) -> Callable[[Callable[..., Any]], Any]:
     def register(adapter: Callable[..., Any]) -> Any:
         @ROUTER.route(*keys)
         def typed(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-            if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
-                return NotImplemented
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, Tensor):
+                    return NotImplemented
             types = result_types(func, x, *args, **kwargs)
             results = adapter(types, x, *args, **kwargs)
             if isinstance(results, tuple):
                 return tuple(map(pointwise.cast, results, types))
-            return results if results is NotImplemented else pointwise.cast(results, types[0])
+            if results is NotImplemented or results._spec.dtype == types[0]:
+                return results
+            return pointwise.cast(results, types[0])
 
         return adapter
 
@@ -55,15 +59,17 @@ def dims_of(axis: Any) -> Any:
 def _local(op: Any, function: Callable[[Tensor, Any, bool], Tensor]) -> None:
     @ROUTER.local(op)
     def local(x: Tensor, dims: Any, keepdim: bool = False, dtype: str | None = None) -> Tensor:
-        x = x if dtype is None else FRAMEWORK.cast(x, dtype_named(dtype))
+        native = dtype and _NATIVE_NAMED[dtype]
+        if dtype and x.dtype != native:
+            x = ops.cast(x, native)
         if dims == ():
             x, dims, keepdim = x.expand_dims(0), 0, False
         result = function(x, dims, keepdim)
-        return result if dtype is None else FRAMEWORK.cast(result, dtype_named(dtype))
+        return ops.cast(result, native) if dtype and result.dtype != native else result
 
 
 FRAMEWORK.local.skips_nan = host.on_host
-_local(reductions.sum, mint.sum)
+_local(reductions.sum, Tensor.sum)
 _local(reductions.nansum, mint.nansum)
 _local(reductions.mean, ops.mean)
 _local(reductions.prod, ops.prod)
@@ -79,8 +85,9 @@ def _serve(op: Any, *keys: str) -> None:
 
     @route_typed(*keys)
     def adapter(types: list[DType], x: Any, dim: Any = None, keepdim: bool = False, *_: Any, **named: Any) -> Any:
-        dims = dims_of(named.get("axis", dim))
-        keepdim = named.get("keep_dims", named.get("keepdims", keepdim))
+        if named:
+            dim, keepdim = named.get("axis", dim), named.get("keep_dims", named.get("keepdims", keepdim))
+        dims = dim if type(dim) is int else dims_of(dim)
         return op(x, dims, keepdim, types[0].name) if accumulates else op(x, dims, keepdim)
 
 
