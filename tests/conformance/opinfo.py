@@ -211,13 +211,15 @@ def main(arguments=None):
     if options.fallbacks:
         print("Used the fallback:", ", ".join(outcome.name for outcome in tried if outcome.fallbacks))
     counts = Counter(outcome.verdict for outcome in tried)
+    with_rules = sum(outcome.verdict == "right" and not outcome.fallbacks for outcome in tried)
     print(
         f"{len(tried)} entries: {counts['right']} right ({counts['right'] / len(tried):.1%}), "
         f"{counts['refused']} refused, {counts['wrong']} wrong. "
-        f"{sum(outcome.verdict == 'right' and not outcome.fallbacks for outcome in tried)} ran with no fallback. "
+        f"{with_rules} ran with no fallback. "
         f"{len(outcomes) - len(tried)} more have no dense tensor to shard."
     )
-    return int(counts["wrong"] > 0 or counts["right"] < 0.98 * len(tried))
+    too_few_rules = options.patterns == ["*"] and with_rules < 350
+    return int(too_few_rules or counts["wrong"] > 0 or counts["right"] < 0.98 * len(tried))
 
 
 if __name__ == "__main__":
