@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleOutput, RowwiseParallel, parallelize_module
 
 import hyper_parallel as hp
 from benchmarks.harness import RANKS
@@ -75,8 +76,13 @@ def with_ours(model: Decoder, mesh: hp.DeviceMesh) -> Decoder:
 
 
 def with_dtensor(model: Decoder, mesh: Any) -> Decoder:
-    """As PyTorch's tensor-parallel tutorial has it: DTensors inside the linear layers, plain tensors between them."""
+    """As PyTorch's tutorial has it: DTensors inside the linear layers, and plain tensors between them.
+
+    Each norm's output becomes a DTensor once, so that the layers which read it share one all-reduce in backward.
+    """
     plan = {f"blocks.*.{name}": ColwiseParallel() for name in COLUMNS if getattr(model.blocks[0], name)}
+    shared = PrepareModuleOutput(output_layouts=Replicate(), desired_output_layouts=Replicate(), use_local_output=False)
+    plan |= {f"blocks.*.{name}": shared for name in ("norm1", "norm2")}
     return parallelize_module(
         copy.deepcopy(model), mesh, plan | {f"blocks.*.{name}": RowwiseParallel() for name in ROWS}
     )

@@ -39,7 +39,7 @@ def measure() -> Iterator[Result]:
     reference = stepper(model)
     for _ in range(2):  # the second loss depends on the first step's gradients
         check_agreement(steps, reference())
-    timings = race(steps, 5, 1, warm_up=1)
+    timings = race(steps, 10, 1, warm_up=1)
     for engine in ENGINES:
         pair = {name: timings[name] for name in (f"by hand on {engine}", f"ours on {engine}")}
         ratios = pair[f"ours on {engine}"] / pair[f"by hand on {engine}"]

@@ -107,6 +107,10 @@ class Modules(abc.ABC):
         call = functools.partial(getattr(type(module), self.call_method), module)
         vars(module)[self.call_method] = functools.partial(wrapper, call)
 
+    def inherit(self, old: Array, new: Array) -> None:
+        """Called once when `new` takes the place of `old` for good, to carry over what users hung on it."""
+        return
+
     def walk(self, module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         """The module and all below it, under every path that leads to them."""
         yield path, module

@@ -35,6 +35,7 @@ def materialize(
         blank[id(new)] = _writes(new)
         for slot in slots:
             modules.replace(slot, new)
+        modules.inherit(declared, new)
         pairs.append((declared, new))
     wanted = [initialize or not slots[0].is_parameter for slots, _ in tensors]
     if any(wanted):

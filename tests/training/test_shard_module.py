@@ -138,6 +138,32 @@ def test_an_input_layout_that_does_not_fit_is_named_when_it_is_used(spec, messag
         model(torch.tensor(IDS))
 
 
+def test_what_refers_to_a_parameter_follows_it():
+    model, ids, seen = torch_model(), torch.tensor(IDS), []
+    model.decayed = [model.up.weight]
+    model.up.weight.group = "first"
+    handle = model.up.weight.register_hook(torch.zeros_like)
+    model.up.bias.register_post_accumulate_grad_hook(seen.append)
+    for plan in (STYLES, {"up.weight": (None, "dp"), "up.bias": ("dp",)}):
+        hp.shard_module(model, MESH, plan)
+        model(ids).sum().backward()
+        assert model.decayed[0] is model.up.weight
+        assert model.up.weight.group == "first"
+        assert seen.pop() is model.up.bias
+        assert not model.up.weight.grad.full_tensor().any()
+    handle.remove()
+    model(ids).sum().backward()
+    assert model.up.weight.grad.full_tensor().any()
+
+
+def test_an_optimizer_built_before_sharding_raises():
+    model = torch_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    hp.shard_module(model, MESH, STYLES)(torch.tensor(IDS)).sum().backward()
+    with pytest.raises(hp.LayoutError, match="SGD was built before the model was sharded"):
+        optimizer.step()
+
+
 def test_other_bad_arguments():
     with pytest.raises(TypeError, match="but got dict"):
         hp.shard_module({}, MESH, {})

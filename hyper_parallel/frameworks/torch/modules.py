@@ -2,14 +2,19 @@
 
 import contextlib
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array
 from hyper_parallel.base.modules import Modules, SavingHooks, Slot
+from hyper_parallel.frameworks.torch.leaves import accumulator_of, find_accumulator
+from hyper_parallel.tensor.dtensor import DTensor
 
 
 class TorchModules(Modules):
@@ -28,6 +33,19 @@ class TorchModules(Modules):
 
     def replace(self, slot: Slot, tensor: Array) -> None:
         setattr(slot.module, slot.attribute, tensor)
+
+    def inherit(self, old: Array, new: Array) -> None:
+        """Hooks and attributes go over, and an optimizer that still has `old` will refuse to step."""
+        vars(new).update({name: value for name, value in vars(old).items() if not name.startswith("_")})
+        old._is_superseded = True
+        if isinstance(old, DTensor):
+            kept = find_accumulator(old)
+            hooks, after_hooks = (kept.hooks, kept.after_hooks) if kept else (None, None)
+        else:
+            hooks, after_hooks = old._backward_hooks, old._post_accumulate_grad_hooks
+        if (hooks or after_hooks) and new.requires_grad:
+            accumulator = accumulator_of(new)  # sharing the tables lets the hooks' handles still remove them
+            accumulator.hooks, accumulator.after_hooks = hooks or OrderedDict(), after_hooks or OrderedDict()
 
     def no_grad(self) -> contextlib.AbstractContextManager[Any]:
         return torch.no_grad()
@@ -126,4 +144,15 @@ def _method(module: Any, name: str, *args: Any) -> Callable[..., Any] | None:
     return method
 
 
+def _refuse_superseded(optimizer: Any, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if "_is_superseded" in vars(parameter) and parameter.grad is None:
+                raise LayoutError(
+                    f"This {type(optimizer).__name__} was built before the model was sharded, so it holds parameters "
+                    "that the model no longer has. Build the optimizer after hp.shard_module or hp.fully_shard."
+                )
+
+
+register_optimizer_step_pre_hook(_refuse_superseded)
 MODULES = TorchModules()
