@@ -36,7 +36,7 @@ class TorchModules(Modules):
 
     def inherit(self, old: Array, new: Array) -> None:
         """Hooks and attributes go over, and an optimizer that still has `old` will refuse to step."""
-        vars(new).update({name: value for name, value in vars(old).items() if not name.startswith("_")})
+        new.__dict__.update({name: value for name, value in vars(old).items() if not name.startswith("_")})
         old._is_superseded = True
         if isinstance(old, DTensor):
             kept = find_accumulator(old)
