@@ -1,3 +1,5 @@
+import contextlib
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,13 +8,11 @@ import pytest
 
 import hyper_parallel as hp
 from tests.support.frameworks import Tensors, floats, ms, nn
+from tests.support.processes import environment
 
 LAYOUT = hp.Layout((2,), ("tp",))
 DATA = floats(3, 3)
-MODES = [
-    "trace",
-    pytest.param("bytecode", marks=pytest.mark.skipif(sys.version_info >= (3, 12), reason="no such mode")),
-]
+needs_bytecode_mode = pytest.mark.skipif(sys.version_info >= (3, 12), reason="MindSpore has no such mode here")
 
 
 def distributed():
@@ -63,10 +63,27 @@ def capture(mode):
     assert np.array_equal((x + x).asnumpy(), 2 * DATA)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_other_capture_modes_raise_and_go_on_working(mode):
+def test_trace_mode_raises_and_goes_on_working():
     with ThreadPoolExecutor(1) as pool:  # tracing needs the source of every frame, which `python -m` lacks
-        pool.submit(capture, mode).result()
+        pool.submit(capture, "trace").result()
+
+
+@needs_bytecode_mode
+def test_bytecode_mode_raises_and_goes_on_working():
+    """In a process of its own, since that mode captures nothing once `torch.compile` has run."""
+    code = "from tests.frameworks.mindspore.test_compiled import capture; capture('bytecode')"
+    subprocess.run([sys.executable, "-c", code], env=environment(), check=True)
+
+
+@needs_bytecode_mode
+def test_bytecode_mode_never_reuses_a_plain_graph_for_a_dtensor_in_a_closure():
+    plain, answers = ms.Tensor(DATA), []
+    for factor, constant in enumerate((plain, distributed() * 2, distributed() * 3), start=2):
+        with contextlib.suppress(hp.LayoutError):
+            answers.append((factor, ms.jit(adding(constant), capture_mode="bytecode")(plain).asnumpy()))
+    assert len(answers) > 1
+    for factor, answer in answers:
+        np.testing.assert_allclose(answer, factor * DATA, rtol=1e-6)
 
 
 @pytest.mark.parametrize("transform", ["vmap", "jacrev"])
