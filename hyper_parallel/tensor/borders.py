@@ -17,6 +17,8 @@ from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.move import move
 from hyper_parallel.tensor.strict import Why
 
+_INPUT_SUMMED = "the gradient of a replicated input is summed"
+
 
 def enter(xp: Framework, values: list[Array], layout: Layout, outer: tuple[Axis, ...], why: Why) -> list[Array]:
     """The hosted shards of `layout`, from `values` that know nothing of its replicated axes `outer`.
@@ -28,7 +30,8 @@ def enter(xp: Framework, values: list[Array], layout: Layout, outer: tuple[Axis,
         return [values[pick] for pick in picks]
 
     def backward(grads: list[Array]) -> list[Array]:
-        return leave(xp, _summed(xp, grads, layout, outer, why.op), layout, outer)
+        totals = summed(xp, grads, layout, outer, why.op, _INPUT_SUMMED)
+        return leave(xp, totals, layout, outer)
 
     return xp.differentiable(lambda inputs: [xp.clone(inputs[pick]) for pick in picks], backward, values)
 
@@ -48,10 +51,13 @@ def leave(xp: Framework, shards: list[Array], layout: Layout, outer: tuple[Axis,
     return xp.differentiable(lambda inputs: [xp.clone(inputs[first]) for first in firsts], backward, shards)
 
 
-def _summed(xp: Framework, grads: list[Array], layout: Layout, outer: tuple[Axis, ...], op: str) -> list[Array]:
+def summed(
+    xp: Framework, grads: list[Array], layout: Layout, axes: tuple[Axis, ...], op: str, reason: str
+) -> list[Array]:
+    """The local gradients of a tensor in `layout`, added up along some of its replicated axes."""
     settled = layout.with_pending(())
-    plan = plan_move(settled.with_pending((axis, "sum") for axis in outer), settled)
-    return move(xp, grads, plan, Why(op, "the gradient of a replicated input is summed", asked=True))
+    plan = plan_move(settled.with_pending((axis, "sum") for axis in axes), settled)
+    return move(xp, grads, plan, Why(op, reason, asked=True))
 
 
 def _divided(xp: Framework, grad: Array, divisor: int, second: int) -> Array:
@@ -89,7 +95,7 @@ def shards_from_user(xp: Framework, values: list[Array], layout: Layout) -> list
             shares = [len(group) if member in group else share for member, share in enumerate(shares)]
 
     def backward(grads: list[Array]) -> list[Array]:
-        totals = _summed(xp, grads, layout, outer, "from_local")
+        totals = summed(xp, grads, layout, outer, "from_local", _INPUT_SUMMED)
         return [_divided(xp, total, share, count(outer)) for total, share in zip(totals, shares)]
 
     return xp.differentiable(lambda inputs: [xp.clone(value) for value in inputs], backward, values)

@@ -129,6 +129,16 @@ class Ranks:
 
         return pytest.mark.processes(test)
 
+    def everywhere(self, scenario):
+        """Make a test that runs `scenario` simulated, and one that runs it on every rank."""
+        on_ranks = self.add(scenario)
+
+        @pytest.mark.parametrize("where", ["simulated", pytest.param("processes", marks=pytest.mark.processes)])
+        def test(where):
+            scenario() if where == "simulated" else on_ranks()
+
+        return test
+
     def test_each(self, values):
         """Like `test`, for a function of one argument, with a test for each of `values`."""
 

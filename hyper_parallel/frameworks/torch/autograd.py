@@ -168,11 +168,11 @@ def grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **optio
     results = [grads[0] for grads in local]
     spread = [i for i, tensor in enumerate(inputs) if isinstance(tensor, DTensor)]
     with torch.set_grad_enabled(options["create_graph"]):
-        for i, result in zip(
-            spread, leaves.true_gradients([inputs[i]._spec for i in spread], [local[i] for i in spread])
-        ):
+        accumulators = [leaves.find_accumulator(inputs[i]) for i in spread]
+        equal = [each.equal_terms.last if each and each.equal_terms else None for each in accumulators]
+        found = leaves.true_gradients([inputs[i]._spec for i in spread], [local[i] for i in spread], equal)
+        for i, accumulator, result in zip(spread, accumulators, found):
             inputs[i]._memo = None  # the backward pass has freed its graph
-            accumulator = leaves.find_accumulator(inputs[i])
             results[i] = result if result is None or not accumulator else leaves.run_hooks(accumulator.hooks, result)
     return tuple(_unused(i, inputs[i], options) if result is None else result for i, result in enumerate(results))
 

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.base.framework import Framework
+from hyper_parallel.frameworks.torch.equal_terms import Axes, EqualTerms, common_axes
 from hyper_parallel.frameworks.torch.primitives import with_storage
+from hyper_parallel.layout.axis import count
 from hyper_parallel.layout.layout import Layout
-from hyper_parallel.tensor.buckets import reduce_gradients
+from hyper_parallel.tensor.buckets import Item, reduce_gradients
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.dtensor import DTensor, moved, replicated, wrap
 from hyper_parallel.tensor.spec import TensorSpec
@@ -39,6 +41,7 @@ class Accumulator:
         self.hooks: Hooks = OrderedDict()
         self.after_hooks: Hooks = OrderedDict()  # called with the tensor, once its gradient is in
         self.owner = weakref.ref(tensor)
+        self.equal_terms: EqualTerms | None = None
         self._shards = [weakref.ref(shard) for shard in tensor._shards]
         for shard in tensor._shards:
             shard._accumulator = self
@@ -108,7 +111,8 @@ class _Outstanding:
             due.sort(key=lambda accumulator: accumulator.serial)
             taken = [list(map(_taken, self.tensors.pop(each))) for each in due]
         with torch.inference_mode(False), torch.set_grad_enabled(create_graph):
-            for accumulator, grad in zip(due, true_gradients([each.spec for each in due], taken)):
+            equal = [each.equal_terms and each.equal_terms.held for each in due]
+            for accumulator, grad in zip(due, true_gradients([each.spec for each in due], taken, equal)):
                 if grad is not None:
                     accumulator.add(grad)
 
@@ -134,6 +138,10 @@ def deferred_reduction(enabled: bool = True) -> Iterator[None]:
         _outstanding.deferring = before
 
 
+def is_deferring() -> bool:
+    return _outstanding.deferring
+
+
 def find_accumulator(tensor: DTensor) -> Accumulator | None:
     return tensor._shards[0].__dict__.get("_accumulator")
 
@@ -148,16 +156,30 @@ def accumulator_of(tensor: DTensor) -> Accumulator:
     return accumulator
 
 
-def true_gradients(specs: Sequence[TensorSpec], local: Sequence[Sequence[Tensor | None]]) -> list[Any]:
-    """For each tensor, its gradient as a DTensor from those of its hosted shards, or None if no shard has one."""
+def true_gradients(
+    specs: Sequence[TensorSpec], local: Sequence[Sequence[Tensor | None]], equal: Sequence[list[Axes] | None] = ()
+) -> list[Any]:
+    """For each tensor, its gradient as a DTensor from those of its hosted shards, or None if no shard has one.
+
+    `equal` has, for each tensor, what its `EqualTerms` knows of these gradients.
+    """
     reached = [i for i, grads in enumerate(local) if any(grad is not None for grad in grads)]
     results: list[Any] = [None] * len(specs)
     if reached:
         xp: Framework = specs[0].xp
-        items = [(_filled(local[i], specs[i].layout), specs[i].layout) for i in reached]
+        items = [_item(local[i], specs[i].layout, equal[i] if equal else None) for i in reached]
         for i, shards in zip(reached, reduce_gradients(xp, items)):
             results[i] = wrap(xp, shards, specs[i].layout.with_pending(()))
     return results
+
+
+def _item(grads: Sequence[Tensor | None], layout: Layout, equal: list[Axes] | None) -> Item:
+    """What remains to be reduced. Equal terms are summed here, which leaves the gradient of a pending sum."""
+    terms, axes = _filled(grads, layout), common_axes(equal, grads) if equal else ()
+    if not axes:
+        return terms, layout
+    pending = [*layout.pending, *((axis, "sum") for axis in axes)]
+    return [term.mul_(count(axes)) for term in terms], layout.with_pending(pending)
 
 
 def _filled(grads: Sequence[Tensor | None], layout: Layout) -> list[Tensor]:

@@ -20,16 +20,6 @@ ROWS, COLUMNS, BOTH, NESTED, WHOLE = L("dp", None), L(None, "tp"), L("dp", "tp")
 LAYOUTS = [ROWS, COLUMNS, BOTH, NESTED, WHOLE]  # five rows leave NESTED uneven, and one row leaves shards empty
 
 
-def everywhere(scenario):
-    on_ranks = RANKS.add(scenario)
-
-    @pytest.mark.parametrize("where", ["simulated", pytest.param("processes", marks=pytest.mark.processes)])
-    def test(where):
-        scenario() if where == "simulated" else on_ranks()
-
-    return test
-
-
 def randn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
@@ -63,14 +53,14 @@ def score(x):
     return (x * randn(*x.shape, seed=9)).sin().sum()
 
 
-@everywhere
+@RANKS.everywhere
 def test_every_redistribution():
     pending = [WHOLE.with_partial("tp", op) for op in ("sum", "avg", "max")] + [ROWS.with_partial("tp")]
     for source, target, rows in itertools.product(LAYOUTS + pending, LAYOUTS + pending, (5, 1)):
         same(lambda x, target=target: score(moved(x, target)).backward(), source, shape=(rows, 3))
 
 
-@everywhere
+@RANKS.everywhere
 def test_every_pending_reduction():
     reductions = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin, "prod": torch.prod}
     for name, reduce in reductions.items():
@@ -82,13 +72,13 @@ def test_every_pending_reduction():
             assert_close(term.grad, terms.grad[L.mesh.get_local_rank("tp", rank)])
 
 
-@everywhere
+@RANKS.everywhere
 def test_moves_between_a_mesh_and_its_sub_mesh():
     part = hp.Layout.from_device_mesh(L.mesh["tp"])("tp", None)
     same(lambda x: score(moved(moved(x, part) * 2, COLUMNS)).backward(), ROWS)
 
 
-@everywhere
+@RANKS.everywhere
 def test_lookups_with_repeats_and_ranks_that_own_no_index():
     index = torch.tensor([0, 0, 1, 0])
     lookups = [
@@ -101,7 +91,7 @@ def test_lookups_with_repeats_and_ranks_that_own_no_index():
         same(lambda x, lookup=lookup: score(lookup(x)).backward(), layout, shape=(rows, 3))
 
 
-@everywhere
+@RANKS.everywhere
 def test_backward_from_any_tensor():
     for layout in LAYOUTS:
         same(lambda x, y: score(moved(x * y, WHOLE)).backward(), layout, None)
@@ -115,7 +105,7 @@ def test_backward_from_any_tensor():
     same(lambda x, y: score(x * y).backward(inputs=[y]), ROWS, COLUMNS)
 
 
-@everywhere
+@RANKS.everywhere
 def test_accumulation():
     def program(x, y, unused):
         loss = score(x * y)
@@ -133,7 +123,7 @@ def test_accumulation():
         same(program, layout, WHOLE, ROWS)
 
 
-@everywhere
+@RANKS.everywhere
 def test_replicas_are_reduced_together_and_can_wait_for_the_last_micro_batch():
     def program(*weights):
         with hp.trace() as traced:
@@ -148,7 +138,7 @@ def test_replicas_are_reduced_together_and_can_wait_for_the_last_micro_batch():
     same(program, COLUMNS, COLUMNS, COLUMNS)
 
 
-@everywhere
+@RANKS.everywhere
 def test_autograd_grad():
     def program(x, y, unused):
         middle = x * y
@@ -162,7 +152,7 @@ def test_autograd_grad():
         same(program, layout, None, layout)
 
 
-@everywhere
+@RANKS.everywhere
 def test_second_derivatives():
     def penalty(x, y):
         grads = torch.autograd.grad(score(x @ y.T), [x, y], create_graph=True)
@@ -179,7 +169,7 @@ def test_second_derivatives():
     same(lambda x: penalty(*[x.full_tensor() if isinstance(x, hp.DTensor) else x] * 2), ROWS)
 
 
-@everywhere
+@RANKS.everywhere
 def test_hooks_see_and_change_true_gradients():
     def program(x, y):
         seen, middle = [], x @ y.T
@@ -202,7 +192,7 @@ def test_hooks_see_and_change_true_gradients():
         same(program, first, second)
 
 
-@everywhere
+@RANKS.everywhere
 def test_a_retained_gradient_follows_a_write():
     def program(x):
         middle = x * 2
@@ -217,7 +207,7 @@ def locals_of(x, **options):
     return [x.to_local(rank, **options) for rank in hosted(x.device_mesh)]
 
 
-@everywhere
+@RANKS.everywhere
 def test_round_trips_through_local_shards():
     def round_trip(x, fresh):
         if not isinstance(x, hp.DTensor):
@@ -234,7 +224,7 @@ def test_round_trips_through_local_shards():
         same(lambda x, fresh=fresh: twice(x, fresh), layout)
 
 
-@everywhere
+@RANKS.everywhere
 def test_a_replica_gets_its_whole_gradient_from_one_rank_or_from_all():
     for ranks in (hosted(L.mesh), hosted(L.mesh)[-1:]):
         x = hp.distribute_tensor(randn(5, 3).requires_grad_(), WHOLE)
@@ -242,7 +232,7 @@ def test_a_replica_gets_its_whole_gradient_from_one_rank_or_from_all():
         assert_close(whole(x.grad), 2 * whole(x))
 
 
-@everywhere
+@RANKS.everywhere
 def test_a_tensor_behind_all_replicas_gets_its_gradient_once():
     for make in (lambda x: x, torch.clone):
         x = randn(5, 3).requires_grad_()
@@ -250,7 +240,7 @@ def test_a_tensor_behind_all_replicas_gets_its_gradient_once():
         assert_close(x.grad, 2 * x.detach())
 
 
-@everywhere
+@RANKS.everywhere
 def test_replicas_that_disagree_raise_unless_they_are_declared_to_sum():
     x = hp.distribute_tensor(randn(5, 3).requires_grad_(), WHOLE)
 
@@ -272,7 +262,7 @@ def test_ranks_that_use_a_full_tensor_differently_raise():
         x.full_tensor()[hosted(L.mesh)[0]].sum().backward()
 
 
-@everywhere
+@RANKS.everywhere
 def test_custom_shard():
     product = hp.custom_shard(lambda x, y: x @ y.T, [BOTH, COLUMNS], ROWS.with_partial("tp"))
 
@@ -283,7 +273,7 @@ def test_custom_shard():
         same(program, NESTED, second)
 
 
-@everywhere
+@RANKS.everywhere
 def test_a_closure_may_capture_a_distributed_parameter_but_no_plain_one():
     def program(x, w):
         scaled = hp.custom_shard(lambda rows: rows * w.to_local()[0], [ROWS], ROWS)
@@ -296,7 +286,7 @@ def test_a_closure_may_capture_a_distributed_parameter_but_no_plain_one():
             hp.custom_shard(lambda rows, captured=captured: rows * captured, [ROWS], ROWS)(x)
 
 
-@everywhere
+@RANKS.everywhere
 def test_the_fallback():
     for layout in LAYOUTS:
         fallback.warned.clear()
@@ -304,7 +294,7 @@ def test_the_fallback():
             same(lambda x, y: sum(map(score, torch.linalg.qr(x * y))).backward(), layout, None)
 
 
-@everywhere
+@RANKS.everywhere
 def test_a_random_op_with_no_rule_draws_what_the_first_rank_would():
     x = hp.distribute_tensor(torch.full((5, 3), 50.0), ROWS)
     own = 100 + hosted(L.mesh)[0]
@@ -344,7 +334,7 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
-@everywhere
+@RANKS.everywhere
 def test_a_users_autograd_function_sees_whole_tensors():
     def twice(x, y):
         [grad] = torch.autograd.grad(score(Cube.apply(x, y)[0]), x, create_graph=True)
@@ -356,7 +346,7 @@ def test_a_users_autograd_function_sees_whole_tensors():
     same(lambda x: score(Reversed.apply(x.amax(0))).backward(), BOTH)
 
 
-@everywhere
+@RANKS.everywhere
 def test_activation_checkpointing():
     for reentrant, layout in itertools.product((True, False), (ROWS, COLUMNS, None)):
 
@@ -385,7 +375,7 @@ class Block(torch.nn.Module):
         return x + self.down(F.gelu(self.up(self.second(x))))
 
 
-@everywhere
+@RANKS.everywhere
 def test_a_tensor_parallel_block_costs_two_activation_all_reduces_each_way():
     def build():
         torch.manual_seed(0)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hyper_parallel.frameworks.routing import Adapter
+from hyper_parallel.frameworks.torch.early_sums import is_large, through_weight
 from hyper_parallel.frameworks.torch.tensor import ROUTER
 from hyper_parallel.ops import contractions
 from hyper_parallel.ops.attention import attend, attention
@@ -72,7 +73,12 @@ ROUTER.local(contractions.einsum_view)(torch.einsum)
 
 @ROUTER.route(functional.linear)
 def _route_linear(func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return dispatch(contractions.linear, func, (input, weight, bias), {})
+    if not is_large(weight):
+        return dispatch(contractions.linear, func, (input, weight, bias), {})
+    size = math.prod((*input.shape[:-1], *weight.shape[:-1]))
+    return through_weight(
+        "linear", lambda w: dispatch(contractions.linear, func, (input, w, bias), {}), weight, size, input, bias
+    )
 
 
 @ROUTER.route(torch.einsum)

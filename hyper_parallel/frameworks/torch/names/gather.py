@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyper_parallel.frameworks.torch.early_sums import is_large, through_weight
 from hyper_parallel.frameworks.torch.tensor import ROUTER
 from hyper_parallel.ops import gather
 
@@ -60,7 +61,11 @@ def _route_embedding(
         return NotImplemented
     if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
         return NotImplemented
-    rows = gather.embedding(weight, input, 0)
+    if is_large(weight):
+        size = input.numel() * weight.shape[1]
+        rows = through_weight("embedding", lambda table: gather.embedding(table, input, 0), weight, size, input)
+    else:
+        rows = gather.embedding(weight, input, 0)
     if padding_idx is None or not rows.requires_grad:
         return rows
     return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
