@@ -11,6 +11,7 @@ from hyper_parallel.tensor.describe import is_tensor
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
 from hyper_parallel.tensor.dtensor import is_dtensor
 from hyper_parallel.tensor.fallback import fall_back
+from hyper_parallel.tensor.replay import replayed
 
 Adapter = Callable[..., Any]
 """Takes the framework's function and then that function's own arguments, and calls ops.
@@ -52,9 +53,19 @@ class Router:
 
         return register
 
-    def call(self, key: Hashable, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def replay(self, *keys: Hashable) -> None:
+        """Declare that the adapters of `keys` read only the settings, and the spec and strides of the one tensor."""
+        for key in keys:
+            self.adapters[key] = self._replayed(key, self.adapters[key])
+
+    def _replayed(self, key: Hashable, adapter: Adapter) -> Adapter:
+        return replayed(lambda func, /, *args, **kwargs: self.call(key, func, args, kwargs, adapter), position=1)
+
+    def call(
+        self, key: Hashable, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], adapter: Adapter | None = None
+    ) -> Any:
         """Run an intercepted call. `func` does the same call on plain tensors."""
-        adapter = self._resolved.get(key) or self._resolve(key)
+        adapter = adapter or self._resolved.get(key) or self._resolve(key)
         try:
             result = adapter(func, *args, **kwargs)
         except ArgumentError as error:

@@ -20,6 +20,7 @@ from hyper_parallel.ops.aliasing import (
 from hyper_parallel.ops.dim_map import DimMap, Shape, kept, new, reshaped, squeezed
 from hyper_parallel.ops.notation import checked_dim
 from hyper_parallel.ops.recut import nearest_cuttable
+from hyper_parallel.tensor import replay
 from hyper_parallel.tensor.decision import NeedsPhases
 from hyper_parallel.tensor.describe import Call
 from hyper_parallel.tensor.dispatch import Kernel
@@ -106,6 +107,8 @@ class Reshape(_TakesShape):
         if copies:
             return reshape_copy(x, shape)
         result = super().__call__(x, shape)
+        if copies is None:
+            replay.forbid()
         if copies is None and result._storage is x._storage and self.may_copy(result, x):
             result._whole_strides = None
             self.disown(result, x)

@@ -1,6 +1,7 @@
 """Runs an op on distributed tensors: look the decision up, move what must move, run the kernel on each shard."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from hyper_parallel.base import tree
@@ -14,6 +15,7 @@ from hyper_parallel.tensor.decision import Layouts, choose, common_mesh
 from hyper_parallel.tensor.describe import describe, is_tensor
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved, outside_mesh, replicated, wrap
 from hyper_parallel.tensor.keys import CACHE_VALUE_KEYS
+from hyper_parallel.tensor.registry import user_ops
 from hyper_parallel.tensor.results import wrap_outputs
 from hyper_parallel.tensor.storage import mark_copy, storage_of
 from hyper_parallel.tensor.strict import Why
@@ -53,6 +55,9 @@ decisions: BoundedCache[Decision] = BoundedCache(8192)
 _recent = decisions.recent
 on_transport_change(decisions.clear)
 
+recording: ContextVar[list[Any] | None] = ContextVar("recording", default=None)
+"""While a call is being recorded for `replay`, the key, arguments, keywords and result of each dispatch."""
+
 
 def dispatch(op: Any, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], writes: tuple[int, ...] = ()) -> Any:
     """Run `op`, whose local function is `func`. `writes` numbers the positional arguments that it overwrites.
@@ -83,7 +88,29 @@ def dispatch(op: Any, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
         result = _run(op, func, args, kwargs, writes, tuple(key))
     if strided and not writes:
         op._pass_on_order(args, result)
+    if (dispatched := recording.get()) is not None:
+        dispatched.append((tuple(key), args, kwargs, result))
     return result
+
+
+def operator_method(op: Any, func: Kernel, tensor_class: type, otherwise: Kernel) -> Kernel:
+    """A binary operator that runs `op` if its shortcut is at hand, with the least work, and `otherwise` if not."""
+    keys = op._argument_keys
+
+    def method(x: Any, other: Any) -> Any:
+        kind = type(other)
+        if kind is tensor_class:
+            key, local, strided = other._spec, other._shards[0], other._whole_strides
+        elif kind is float or kind is int:
+            key, local, strided = keys[kind](other), other, None
+        else:
+            return otherwise(x, other)
+        decision = _recent.get((op, func, (), x._spec, key))
+        if decision is None or decision.shortcut is None or strided or x._whole_strides or user_ops:
+            return otherwise(x, other)
+        return decision.shortcut((x, other), [x._shards[0], local], {})
+
+    return method
 
 
 def _run(

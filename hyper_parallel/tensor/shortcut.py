@@ -11,7 +11,7 @@ from hyper_parallel.base.framework import Framework, is_array
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.tensor.describe import is_tensor
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved_shards, replicated
-from hyper_parallel.tensor.spec import TensorSpec, spec_of
+from hyper_parallel.tensor.spec import spec_of
 from hyper_parallel.tensor.storage import storage_of
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.transport.world import current_transport
@@ -69,13 +69,14 @@ def _returning(
 def _computing(xp: Framework, kernel: Callable[..., Any], layout: Layout) -> Shortcut:
     """For a kernel with one result."""
     wrap, adopt = xp.wrap, None if layout.ndim else xp.adopt
-    specs: dict[Any, TensorSpec] = {}  # by the result's type, which autocast may change between calls
+    last: tuple[Any, Any] = None, None  # the result's type, which autocast may change between calls, and its spec
 
     def run(args: tuple[Any, ...], local: list[Any], kwargs: dict[str, Any]) -> Any:
+        nonlocal last
         shard = kernel(*local, **kwargs) if kwargs else kernel(*local)
-        spec = specs.get(shard.dtype)
-        if spec is None:
-            spec = specs[shard.dtype] = spec_of(layout, xp.dtype(shard), xp)
+        native, spec = last
+        if shard.dtype is not native:  # hashing or comparing one of MindSpore's types costs far more
+            last = _, spec = shard.dtype, spec_of(layout, xp.dtype(shard), xp)
         return wrap([shard if adopt is None else adopt(shard)], spec)
 
     return run

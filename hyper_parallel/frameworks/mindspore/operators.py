@@ -1,5 +1,6 @@
-"""Sends the commonest operators straight to their ops, since MindSpore's way to the hook costs as much as ours."""
+"""Short ways for the commonest operators and methods, since MindSpore's way to the hook costs as much as ours."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +8,20 @@ from typing import Any
 from mindspore import Tensor
 
 from hyper_parallel.base.errors import ArgumentError
-from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, MindSporeDTensor
+from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER, MindSporeDTensor
 from hyper_parallel.ops import contractions, pointwise
-from hyper_parallel.tensor.dispatch import Kernel, dispatch
+from hyper_parallel.tensor.dispatch import Kernel, dispatch, operator_method
 from hyper_parallel.tensor.registry import user_ops
+from hyper_parallel.tensor.replay import replayed
+
+_REPLAYED_METHODS = (
+    *("sum", "mean", "prod", "reshape", "view", "flatten", "transpose", "permute", "t"),
+    *("unsqueeze", "expand_dims", "squeeze"),
+)
+_REPLAYED_FUNCTIONS = (
+    *("SumExt", "ReduceSum", "MeanExt", "ReduceMean", "ProdExt", "ReduceProd", "Softmax", "LogSoftmax", "Reshape"),
+    *("Transpose", "TransposeView", "TransposeExtView", "ExpandDims", "ExpandDimsView", "Squeeze"),
+)
 
 
 def install() -> None:
@@ -23,6 +34,10 @@ def install() -> None:
     }.items():
         _serve(f"__{name}__", op, getattr(operator, name), {MindSporeDTensor, int, float})
     _serve("__matmul__", contractions.matmul, FRAMEWORK.local.matmul, {MindSporeDTensor})
+    ROUTER.replay(*_REPLAYED_FUNCTIONS)
+    for name in _REPLAYED_METHODS:
+        native = getattr(Tensor, name)
+        setattr(MindSporeDTensor, name, functools.wraps(native)(replayed(native)))
 
 
 def _serve(name: str, op: Any, func: Kernel, kinds: set[type]) -> None:
@@ -37,4 +52,4 @@ def _serve(name: str, op: Any, func: Kernel, kinds: set[type]) -> None:
                 pass
         return native(self, other)
 
-    setattr(MindSporeDTensor, name, method)
+    setattr(MindSporeDTensor, name, operator_method(op, func, MindSporeDTensor, method))

@@ -33,6 +33,7 @@ check_versions(ms.__version__, np.__version__)
 from mindspore.common._grad_function import _Function  # noqa: E402
 from mindspore.graph import api as _api  # noqa: E402
 from mindspore.graph._utils import pijit_context  # noqa: E402
+from mindspore.ops.auto_generate import pyboost_inner_prim as _inner  # noqa: E402
 from mindspore.ops.composite import base as _composite  # noqa: E402
 from mindspore.ops.function import clip_func as _clipping  # noqa: E402
 
@@ -46,6 +47,7 @@ _executor = _api._pynative_executor
 make_subclass: Callable[[type, Array], Any] = ms.Tensor._make_subclass
 is_recording: Callable[[], bool] = _executor._executor.requires_grad
 no_grad = _api._no_grad
+softmax = _inner.softmax_impl  # `ops.softmax` without its checks in Python
 with_ids = _composite._combine_with_ids
 
 

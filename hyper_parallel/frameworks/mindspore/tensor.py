@@ -36,6 +36,7 @@ class MindSporeDTensor(DTensor, Tensor):
     The router knows a call by the name of its primitive.
     """
 
+    __slots__ = ("_shards", "_spec")  # so that most results never need a dict
     __fallback__ = intercept
     is_meta = False
 

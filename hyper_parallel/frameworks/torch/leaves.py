@@ -111,7 +111,7 @@ class _Outstanding:
             due.sort(key=lambda accumulator: accumulator.serial)
             taken = [list(map(_taken, self.tensors.pop(each))) for each in due]
         with torch.inference_mode(False), torch.set_grad_enabled(create_graph):
-            equal = [each.equal_terms and each.equal_terms.held for each in due]
+            equal = [each.equal_terms.held if each.equal_terms else None for each in due]
             for accumulator, grad in zip(due, true_gradients([each.spec for each in due], taken, equal)):
                 if grad is not None:
                     accumulator.add(grad)

@@ -24,10 +24,12 @@ _OPERATORS = {
     "__rmul__": "mul",
     "__neg__": "neg",
 }
+_REPLAYED = ("view", "reshape", "flatten", "unflatten", "permute", "transpose", "t", "unsqueeze", "squeeze")
 
 
 def add_direct_methods() -> None:
     """Call once the routes are known. Other kinds of arguments are left to PyTorch's parser, for its checks."""
+    ROUTER.replay(Tensor.T.__get__, Tensor.mT.__get__, *(getattr(Tensor, name) for name in _REPLAYED))
     for key in ROUTER.adapters:
         name = key.__name__ if isinstance(key, MethodDescriptorType) else "_"
         if not name.startswith("_") and getattr(TorchDTensor, name) is key:

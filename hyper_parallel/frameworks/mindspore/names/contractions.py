@@ -17,6 +17,8 @@ ROUTER.local(contractions.linear)(ops.dense)
 @ROUTER.local(contractions.matmul)
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """MindSpore's gradients go wrong for a batch beside a vector or a contracted size of 1, which shards can have."""
+    if b.ndim == 2:
+        return a.matmul(b)
     if a.ndim == 1 and b.ndim > 2:
         return _matmul(a.reshape(1, a.shape[0]), b).reshape((*b.shape[:-2], b.shape[-1]))
     if b.ndim == 1 and a.ndim > 2:

@@ -5,13 +5,14 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, ops
 
+from hyper_parallel.frameworks.mindspore import private
 from hyper_parallel.frameworks.mindspore.names.reductions import dims_of, route_typed
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.ops import normalization, pointwise, softmax
 
 _NCHW = 0  # how a format reaches the hook
 
-ROUTER.local(softmax.softmax)(ops.softmax)
+ROUTER.local(softmax.softmax)(private.softmax)
 ROUTER.local(softmax.log_softmax)(ops.log_softmax)
 ROUTER.local(softmax.logsumexp)(ops.logsumexp)
 

@@ -60,12 +60,12 @@ def _local(op: Any, function: Callable[[Tensor, Any, bool], Tensor]) -> None:
     @ROUTER.local(op)
     def local(x: Tensor, dims: Any, keepdim: bool = False, dtype: str | None = None) -> Tensor:
         native = dtype and _NATIVE_NAMED[dtype]
-        if dtype and x.dtype != native:
+        if dtype and x.dtype is not native:
             x = ops.cast(x, native)
         if dims == ():
             x, dims, keepdim = x.expand_dims(0), 0, False
         result = function(x, dims, keepdim)
-        return ops.cast(result, native) if dtype and result.dtype != native else result
+        return ops.cast(result, native) if dtype and result.dtype is not native else result
 
 
 FRAMEWORK.local.skips_nan = host.on_host
@@ -88,7 +88,8 @@ def _serve(op: Any, *keys: str) -> None:
         if named:
             dim, keepdim = named.get("axis", dim), named.get("keep_dims", named.get("keepdims", keepdim))
         dims = dim if type(dim) is int else dims_of(dim)
-        return op(x, dims, keepdim, types[0].name) if accumulates else op(x, dims, keepdim)
+        keeps_type = types[0] == x._spec.dtype and types[0].is_inexact
+        return op(x, dims, keepdim, types[0].name) if accumulates and not keeps_type else op(x, dims, keepdim)
 
 
 _serve(reductions.sum, "SumExt")
