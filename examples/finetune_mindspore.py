@@ -1,8 +1,8 @@
 """Fine-tunes distilgpt2 on a text file in MindSpore. With dropout on, every mesh gives the same losses.
 
     python examples/finetune_mindspore.py --mesh dp=2,tp=2                        # ranks are simulated
-    hyper-parallel run -n 2 examples/finetune_mindspore.py --mesh tp=2 --steps 10 --save run
-    hyper-parallel run -n 2 examples/finetune_mindspore.py --mesh dp=2 --steps 20 --resume run
+    hyper-parallel run -n 2 examples/finetune_mindspore.py --mesh tp=2 --stop 10 --save run
+    hyper-parallel run -n 2 examples/finetune_mindspore.py --mesh dp=2 --resume run
 
 The model, in plain MindSpore, is hyper_parallel/demo/gpt2.py, and its plan is hyper_parallel/demo/sharding.py.
 """
@@ -26,7 +26,8 @@ def parse_arguments(argv):
     add("--mesh", default="dp=2,tp=2", help="sizes of the axes dp and tp (default: %(default)s)")
     add("--model", default="distilbert/distilgpt2", help="a GPT-2 on Hugging Face or on disk (default: %(default)s)")
     add("text", nargs="?", type=Path, default=Path(__file__).with_name("corpus.txt"), help="the text file to train on")
-    add("--steps", type=int, default=20, help="the step to stop at (default: %(default)s)")
+    add("--steps", type=int, default=20, help="the length of the schedule (default: %(default)s)")
+    add("--stop", type=int, help="end after this step")
     add("--batch", type=int, default=4, help="sequences in a step, over all ranks (default: %(default)s)")
     add("--length", type=int, default=32, help="tokens in a sequence (default: %(default)s)")
     add("--lr", type=float, default=1e-4, help="the learning rate (default: %(default)s)")
@@ -34,8 +35,8 @@ def parse_arguments(argv):
     add("--save", type=Path, metavar="FOLDER", help="write a checkpoint here at the end")
     add("--resume", type=Path, metavar="FOLDER", help="continue from this checkpoint, saved on any mesh")
     arguments = parser.parse_args(argv)
-    if min(arguments.batch, arguments.length) < 1:
-        parser.error("--batch and --length must be at least 1")
+    if min(arguments.steps, arguments.batch, arguments.length) < 1:
+        parser.error("--steps, --batch and --length must be at least 1")
     return arguments
 
 
@@ -74,7 +75,8 @@ def main(argv=None):
     tokens = read_tokens(arguments, folder, config)
 
     model = sharding.shard(gpt2.GPT2(config), mesh).set_train()
-    optimizer = nn.AdamWeightDecay(model.trainable_params(), arguments.lr, weight_decay=0.01)
+    schedule = nn.CosineDecayLR(0.0, arguments.lr, arguments.steps)
+    optimizer = nn.AdamWeightDecay(model.trainable_params(), schedule, weight_decay=0.01)
     state = {"model": model, "optimizer": optimizer}
     if arguments.resume:
         hp.set_rng_state(hp.load({**state, "random": None}, arguments.resume)["random"])
@@ -87,13 +89,13 @@ def main(argv=None):
     is_first_rank = not hp.current_rank()
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), disable=not is_first_rank) as progress:
         bar = progress.add_task("Fine-tuning", total=arguments.steps, completed=first)
-        for step in range(first, arguments.steps):
+        for step in range(first, min(arguments.steps, arguments.stop or arguments.steps)):
             loss, gradients = loss_and_gradients(hp.distribute_tensor(batch_at(step, tokens, arguments), rows))
             optimizer(ops.clip_by_global_norm(gradients, 1.0))
             losses.append(loss.item())
             progress.advance(bar)
             if is_first_rank:
-                print(f"step {step + 1:>3}  loss {losses[-1]:.4f}")
+                print(f"step {step + 1:>3}  loss {losses[-1]:.5f}")
 
     if arguments.save:
         hp.save({**state, "random": hp.get_rng_state()}, arguments.save)

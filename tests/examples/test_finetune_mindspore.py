@@ -57,7 +57,7 @@ def curve():
 def test_it_learns_and_dropout_is_on():
     assert len(curve()) == 20
     assert np.mean(curve()[-3:]) < 0.7 * curve()[0]
-    [without] = simulated("--mesh", "1x1", "--steps", 1, embd_pdrop=0, attn_pdrop=0, resid_pdrop=0)
+    [without] = simulated("--mesh", "1x1", "--stop", 1, embd_pdrop=0, attn_pdrop=0, resid_pdrop=0)
     assert abs(without - curve()[0]) > 0.01
 
 
@@ -73,7 +73,7 @@ def test_four_processes_give_that_curve(tmp_path):
 
 @pytest.mark.processes
 def test_stopping_and_resuming_on_another_mesh_continues_it(tmp_path):
-    first = on_processes(2, tmp_path, "--mesh", "tp=2", "--steps", 10, "--save", tmp_path / "run")
+    first = on_processes(2, tmp_path, "--mesh", "tp=2", "--stop", 10, "--save", tmp_path / "run")
     second = on_processes(2, tmp_path, "--mesh", "dp=2", "--resume", tmp_path / "run")
     assert first + second == pytest.approx(curve(), abs=1e-3)
     assert simulated("--mesh", "1x1", "--resume", tmp_path / "run") == pytest.approx(curve()[10:], abs=1e-3)
