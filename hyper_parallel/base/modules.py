@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from hyper_parallel.base import tree
 from hyper_parallel.base.framework import Array
 
 _ROOT_CLASSES = {("torch", "Module"), ("mindspore", "Cell")}
@@ -59,7 +60,8 @@ class Modules(abc.ABC):
         """The module's own buffers."""
 
     @abc.abstractmethod
-    def replace(self, slot: Slot, tensor: Array) -> None: ...
+    def replace(self, slot: Slot, tensor: Array) -> None:
+        """Change this one slot. `References` reaches the other places where a model keeps the tensor."""
 
     @abc.abstractmethod
     def no_grad(self) -> contextlib.AbstractContextManager[Any]: ...
@@ -107,9 +109,9 @@ class Modules(abc.ABC):
         call = functools.partial(getattr(type(module), self.call_method), module)
         vars(module)[self.call_method] = functools.partial(wrapper, call)
 
+    @abc.abstractmethod
     def inherit(self, old: Array, new: Array) -> None:
-        """Called once when `new` takes the place of `old` for good, to carry over what users hung on it."""
-        return
+        """Called once when `new` takes the place of `old` for good, so that nothing goes on using `old` in silence."""
 
     def walk(self, module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         """The module and all below it, under every path that leads to them."""
@@ -130,6 +132,48 @@ class Modules(abc.ABC):
             for name, tensor in tensors.items()
             if tensor is not None
         ]
+
+    def tied_slots(self, model: Any) -> list[list[Slot]]:
+        """The slots of each tensor."""
+        tied: dict[int, list[Slot]] = {}
+        for slot in self.slots(model):
+            tied.setdefault(id(slot.tensor), []).append(slot)
+        return list(tied.values())
+
+
+class References:
+    """Where a model keeps its parameters and buffers: in slots, and in any attribute, list, tuple or dict of a module.
+
+    It holds none of the tensors, so each is freed as soon as it is replaced.
+    """
+
+    def __init__(self, modules: Modules, model: Any) -> None:
+        self._modules = modules
+        self._holders: dict[int, list[tuple[Any, str]]] = {id(slot.tensor): [] for slot in modules.slots(model)}
+        for _, module in modules.walk(model):
+            for name, value in vars(module).items():
+                for tensor in tree.leaves(value, lambda each: id(each) in self._holders):
+                    self._holders[id(tensor)].append((module, name))
+
+    def redirect(self, slots: Sequence[Slot], old: Array, new: Array) -> None:
+        """Put `new` wherever the model has `old`, whose slots these are."""
+        for slot in slots:
+            self._modules.replace(slot, new)
+        self._holders[id(new)] = self._holders.pop(id(old))
+        for module, name in self._holders[id(new)]:
+            vars(module)[name] = _swapped(vars(module)[name], old, new)
+
+
+def _swapped(value: Any, old: Array, new: Array) -> Any:
+    """`value` with `new` for `old`. A list or dict is changed in place, since others may share it."""
+    result = tree.map_leaves(lambda _: new, value, lambda each: each is old)
+    if isinstance(value, dict):
+        value.update(result)
+    elif isinstance(value, list):
+        value[:] = result
+    else:
+        return result
+    return value
 
 
 def joined(path: str, name: str) -> str:

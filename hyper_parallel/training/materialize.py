@@ -6,7 +6,7 @@ from typing import Any
 
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import framework_of
-from hyper_parallel.base.modules import Modules, Slot, modules_of
+from hyper_parallel.base.modules import Modules, References, Slot, modules_of
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.ops.factories import full
@@ -25,7 +25,7 @@ def materialize(
     initialize: bool,
 ) -> None:
     """Put each tensor in its layout, or make it plain if it has none. What gets no value stops the forward pass."""
-    pairs, blank = [], {}
+    pairs, blank, references = [], {}, References(modules, model)
     for slots, layout in tensors:
         declared = slots[0].tensor
         filler = math.nan if framework_of(declared).dtype(declared).is_inexact else 0
@@ -33,8 +33,7 @@ def materialize(
         layout = layout or Layout.replicated(mesh, declared.shape)
         new = modules.successor(declared, full(declared.shape, filler, layout, dtype=declared.dtype))
         blank[id(new)] = _writes(new)
-        for slot in slots:
-            modules.replace(slot, new)
+        references.redirect(slots, declared, new)
         modules.inherit(declared, new)
         pairs.append((declared, new))
     wanted = [initialize or not slots[0].is_parameter for slots, _ in tensors]
@@ -43,8 +42,8 @@ def materialize(
     unwritten = []
     for (slots, layout), (_, new) in zip(tensors, pairs):
         is_unwritten = _writes(new) == blank[id(new)]
-        for slot in slots if layout is None else ():
-            modules.replace(slot._replace(tensor=new), new._shards[0])
+        if layout is None:
+            references.redirect(slots, new, new._shards[0])
         current = modules.current(slots[0])
         unwritten.append((slots[0]._replace(tensor=current), _writes(current) if is_unwritten else None))
     _Guard(mesh, unwritten).install(model)

@@ -65,10 +65,7 @@ def resolve_plan(modules: Modules, model: Any, mesh: DeviceMesh, plan: Mapping[s
         else:
             for path in matches(glob, slots, "parameter or buffer"):
                 claims.setdefault(path, []).append((pattern, spec))
-    tied: dict[int, list[Slot]] = {}
-    for slot in slots.values():
-        tied.setdefault(id(slot.tensor), []).append(slot)
-    resolved.tensors = [(group, _agreed_layout(group, claims, mesh)) for group in tied.values()]
+    resolved.tensors = [(group, _agreed_layout(group, claims, mesh)) for group in modules.tied_slots(model)]
     return resolved
 
 

@@ -1,14 +1,12 @@
 """Shards a model in place, by a plan."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from hyper_parallel.base import tree
-from hyper_parallel.base.modules import Modules, Slot, modules_of
+from hyper_parallel.base.modules import Modules, References, Slot, modules_of
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.tensor.communicate import check_replicas
-from hyper_parallel.tensor.describe import is_tensor
 from hyper_parallel.tensor.distribute import distribute_tensor
 from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.training.hooks import LayoutHook, is_composite_norm, settle_inputs
@@ -16,8 +14,6 @@ from hyper_parallel.training.materialize import materialize
 from hyper_parallel.training.plans import ResolvedPlan, mesh_of, resolve_plan
 
 Model = TypeVar("Model")
-
-_REGISTRIES = ("_parameters", "_params", "_buffers")  # a framework's own, which `Modules.replace` updates
 
 
 def shard_module(model: Model, mesh: DeviceMesh | Layout, plan: Mapping[str, Any], *, initialize: bool = True) -> Model:
@@ -44,7 +40,7 @@ def apply_plan(modules: Modules, model: Any, mesh: DeviceMesh, resolved: Resolve
     check_replicas(mesh, plain, "shard_module")
     del plain
 
-    holders = _holders(layers.values())
+    references = References(modules, model)
     declared: list[tuple[list[Slot], Layout | None]] = []
     while resolved.tensors:  # each whole tensor is freed before the next is copied
         slots, layout = resolved.tensors.pop()
@@ -53,8 +49,9 @@ def apply_plan(modules: Modules, model: Any, mesh: DeviceMesh, resolved: Resolve
             layout = Layout.replicated(mesh, tensor.shape)
         if not isinstance(tensor, DTensor) and modules.lacks_storage(tensor):
             declared.insert(0, (slots, layout))
-        elif layout is not None:
-            _supersede(modules, slots, _distributed(tensor, layout), holders.get(id(tensor), []))
+        elif layout is not None and (new := _distributed(tensor, layout)) is not tensor:
+            references.redirect(slots, tensor, new)
+            modules.inherit(tensor, new)
     if declared:
         materialize(modules, model, mesh, declared, initialize)
 
@@ -66,29 +63,6 @@ def apply_plan(modules: Modules, model: Any, mesh: DeviceMesh, resolved: Resolve
     for layer in {id(layer): layer for layer in layers.values()}.values():
         if is_composite_norm(layer) and not modules.children(layer):
             layer.register_forward_pre_hook(settle_inputs, with_kwargs=True)
-
-
-def _holders(layers: Iterable[Any]) -> dict[int, list[tuple[Any, str]]]:
-    """For each tensor's id, the layers' own attributes that keep it in a list, tuple or dict."""
-    holders: dict[int, list[tuple[Any, str]]] = {}
-    for layer in layers:
-        for name, value in vars(layer).items():
-            if type(value) in (list, tuple, dict) and name not in _REGISTRIES:
-                for tensor in tree.leaves(value, is_tensor):
-                    holders.setdefault(id(tensor), []).append((layer, name))
-    return holders
-
-
-def _supersede(modules: Modules, slots: list[Slot], new: Any, holders: list[tuple[Any, str]]) -> None:
-    """Put `new` wherever the model refers to the tensor in `slots`."""
-    old = slots[0].tensor
-    if new is old:
-        return
-    for slot in slots:
-        modules.replace(slot, new)
-    for layer, name in holders:
-        vars(layer)[name] = tree.map_leaves(lambda _: new, vars(layer)[name], lambda value: value is old)
-    modules.inherit(old, new)
 
 
 def _is_whole(modules: Modules, tensor: Any) -> bool:

@@ -131,3 +131,27 @@ def test_mindspore_parameters_can_be_left_for_a_checkpoint(tmp_path):
         model(x)
     hp.load(model.parameters_dict(), tmp_path)
     np.testing.assert_allclose(to_numpy(model(x)), saved(x).asnumpy(), atol=1e-5)
+
+
+def test_lists_follow_the_tensors_that_get_storage():
+    class Listed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.bias = torch.nn.Parameter(torch.empty(4)), torch.nn.Parameter(torch.ones(4, device="cpu"))
+            self.register_buffer("scale", torch.empty(4))
+            self.all, self.named, self.alias = [self.weight, self.bias, self.scale], {"w": (self.weight,)}, self.scale
+
+        def reset_parameters(self):
+            for tensor in self.all:
+                torch.nn.init.constant_(tensor, 2)
+
+        def forward(self, x):
+            return x * self.named["w"][0] * self.alias + self.all[1]
+
+    model = on_meta(Listed)
+    shared = model.all
+    hp.shard_module(model, GRID, {"weight": ("tp",)})
+    assert list(map(id, shared)) == [id(model.weight), id(model.bias), id(model.scale)]
+    result = model(torch.arange(4.0))
+    result.sum().backward()
+    assert (result.tolist(), model.weight.grad.tolist()) == ([1, 5, 9, 13], [0, 2, 4, 6])

@@ -46,16 +46,13 @@ class MindSporeModules(Modules):
         return dict(module.named_buffers(recurse=False, remove_duplicate=False))
 
     def replace(self, slot: Slot, tensor: Array) -> None:
-        cell = slot.module
-        if not slot.is_parameter:
-            cell._buffers[slot.attribute] = tensor
-            return
-        replaced.note(slot.tensor)
-        cell.insert_param_to_cell(slot.attribute, tensor, check_name_contain_dot=False)
-        # A cell also keeps a ParameterTuple, or a list of parameters, as it was given.
-        for name, value in list(vars(cell).items()):
-            if isinstance(value, (tuple, list)) and any(item is slot.tensor for item in value):
-                vars(cell)[name] = type(value)([tensor if item is slot.tensor else item for item in value])
+        if slot.is_parameter:
+            slot.module.insert_param_to_cell(slot.attribute, tensor, check_name_contain_dot=False)
+        else:
+            slot.module._buffers[slot.attribute] = tensor
+
+    def inherit(self, old: Array, new: Array) -> None:
+        replaced.note(old)
 
     def no_grad(self) -> contextlib.AbstractContextManager[Any]:
         return private.no_grad()

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hyper_parallel.base.errors import LayoutError
 from hyper_parallel.base.framework import Array
-from hyper_parallel.base.modules import Modules, SavingHooks, Slot
+from hyper_parallel.base.modules import Modules, References, SavingHooks, Slot
 from hyper_parallel.frameworks.torch.leaves import accumulator_of, find_accumulator
 from hyper_parallel.tensor.dtensor import DTensor
 
@@ -72,26 +72,21 @@ class TorchModules(Modules):
 
         A tied tensor is kept only under its first name, since models tie their weights after initialising them.
         """
-        first = {id(slot.tensor): (slot.module, slot.attribute) for slot in reversed(self.slots(model))}
-        slots = [
-            slot
-            for slot in self.slots(model)
-            if id(slot.tensor) not in kept or (slot.module, slot.attribute) != first[id(slot.tensor)]
-        ]
-        stand_ins = {
-            id(slot.tensor): self.successor(
-                slot.tensor, torch.empty(slot.tensor.shape, dtype=slot.tensor.dtype, device="meta")
-            )
-            for slot in slots
-        }
-        try:
-            for slot in slots:
-                self.replace(slot, stand_ins[id(slot.tensor)])
-            with torch.no_grad():
-                yield stand_ins
-        finally:
-            for slot in slots:
-                self.replace(slot, slot.tensor)
+        references, stand_ins = References(self, model), {}
+        with torch.no_grad(), contextlib.ExitStack() as stack:
+            for slots in self.tied_slots(model):
+                first, real = slots[0], slots[0].tensor
+                stand_in = self.successor(real, torch.empty(real.shape, dtype=real.dtype, device="meta"))
+                stand_ins[id(real)] = stand_in
+                if id(real) not in kept:
+                    references.redirect(slots, real, stand_in)
+                    stack.callback(references.redirect, slots, stand_in, real)
+                    continue
+                for slot in slots:
+                    if (slot.module, slot.attribute) != (first.module, first.attribute):
+                        self.replace(slot, stand_in)
+                        stack.callback(self.replace, slot, real)
+            yield stand_ins
 
     def _run_initializers(self, model: Any) -> None:
         """As a constructor does: each layer resets itself, and then the model goes over its layers."""
