@@ -13,6 +13,7 @@ from hyper_parallel.ops.indexing import first_picked, index
 from hyper_parallel.ops.keys import Dialect, read_key
 from hyper_parallel.ops.scatter import index_put
 from hyper_parallel.tensor.custom_shard import on_shards
+from hyper_parallel.tensor.describe import is_tensor
 from hyper_parallel.tensor.dispatch import dispatch, run_phases
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor, moved
 from hyper_parallel.tensor.strict import Why
@@ -44,6 +45,8 @@ def get_item(dialect: Dialect, x: Any, key: Any) -> Any:
 
 def set_item(dialect: Dialect, x: Any, key: Any, value: Any) -> Any:
     """``x[key] = value``, for a value that is a tensor."""
+    if _are_masked_scalars(dialect, x, key, value):
+        return assign(x, run_phases(_SET, pointwise.where, key, value, x), _SET)
     view, tensors, first = _selection(dialect, x, key)
     if not tensors:
         value = _with_ndim(value, view.ndim)
@@ -105,6 +108,13 @@ def _is_mask(dialect: Dialect, item: Any) -> bool:
 
 def _is_one_mask(dialect: Dialect, tensors: dict[int, Any]) -> bool:
     return len(tensors) == 1 and _is_mask(dialect, *tensors.values())
+
+
+def _are_masked_scalars(dialect: Dialect, x: Any, key: Any, value: Any) -> bool:
+    """The one use of a mask without dims on which the frameworks agree, and which their Rprop optimizers make."""
+    if x.ndim or value.ndim or not is_tensor(key) or key.ndim:
+        return False
+    return _is_mask(dialect, key) and dialect.dtype(value) == dialect.dtype(x)
 
 
 def _indices(dialect: Dialect, tensors: dict[int, Any]) -> tuple[tuple[Any, ...], int]:

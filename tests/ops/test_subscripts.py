@@ -52,6 +52,8 @@ SAMPLES = [
     put("index_put", "integer and list", lambda: np.s_[1, :, [3, 0, 1]], floats(3, 3)),
     put("index_put", "duplicates", lambda rows: rows, ROWS, floats(4, 3, 4), gradients=False),
     put("index_put", "mask and scalar", lambda m: m, integers(5, 3, 4) > 1, floats()),
+    put("index_put", "0-d, chosen", lambda m: m, np.array(True), floats(seed=1), shape=(), numpy=None),
+    put("index_put", "0-d, spared", lambda m: m, np.array(False), floats(seed=1), shape=(), numpy=None),
     put("index_put", "mask and row", lambda m: m, integers(5, 3) > 1, floats(4)),
     put("index_put", "mask and values", lambda m: m, np.arange(15).reshape(5, 3) % 4 == 1, floats(4, 4)),
 ]

@@ -132,13 +132,19 @@ def test_an_optimizer_built_before_sharding_is_refused(name):
         hp.value_and_grad(model, optimizer.parameters)
 
 
-def test_a_parameter_without_dims_is_updated():
+@pytest.mark.parametrize("name", ["Adam", "amsgrad", "AdaMax", "FTRL", "ProximalAdagrad", "optim.Rprop"])
+def test_a_parameter_without_dims_is_updated(name):
     def run(place):
-        weight = ms.Parameter(place(ms.Tensor(2.0)), "weight")
-        nn.Adam([weight], 0.1)((place(ms.Tensor(-1.0)),))
-        return weight.item()
+        weight = ms.Parameter(place(2.0), "weight")
+        optimizer = (MAIN | OTHERS)[name]([weight])
+        for gradient in (-1.0, -0.5, 3.0):
+            optimizer((place(gradient),))
+        return weight
 
-    assert run(lambda x: hp.distribute_tensor(x, GRID())) == pytest.approx(run(lambda x: x))
+    found = run(lambda x: hp.distribute_tensor(ms.Tensor(x), GRID()))
+    wanted = run(lambda x: ms.Tensor([x])).item()  # on one device, several of these kernels need a dim
+    assert found.shape == () and wanted != 2
+    assert [found.to_local(rank).item() for rank in range(4)] == pytest.approx([wanted] * 4)
 
 
 def test_a_scheduler_drives_an_experimental_optimizer():

@@ -41,7 +41,7 @@ def _route_update(func: Any, *args: Any) -> Any:
     written, gradient, returns_state = _KERNELS[func.name]
 
     def kernel(*local: Any) -> None:
-        func(*local[:gradient], _dense(local[gradient]), *local[gradient + 1 :])
+        func(*(_dense(x) if i == gradient else _with_dims(x) if i in written else x for i, x in enumerate(local)))
 
     with private.no_grad():
         optimizer_update.apply(func.name, kernel, args, written, gradient)
@@ -52,4 +52,9 @@ def _dense(gradient: Tensor) -> Tensor:
     """These kernels refuse views, and a reduced gradient is a view of its bucket. This seldom needs a copy."""
     if not host.on_host(gradient):
         return gradient.contiguous()
-    return host.from_bits(np.require(host.memory_of(gradient), requirements="C"), gradient)
+    return host.from_bits(np.ascontiguousarray(host.memory_of(gradient)), gradient)
+
+
+def _with_dims(x: Tensor) -> Tensor:
+    """Some CPU kernels refuse a tensor without dims, so they get its memory as a vector. `_dense` gives one too."""
+    return x if x.ndim or not host.on_host(x) else host.from_bits(host.memory_of(x).reshape(1), x)
