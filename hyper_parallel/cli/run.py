@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from hyper_parallel.transport.launch import launch
+from hyper_parallel.transport.launch import RUNNER, launch
 
 _EXAMPLES = """examples:
   hyper-parallel run -n 4 train.py --lr 0.1
@@ -44,4 +44,4 @@ def _run(arguments: argparse.Namespace) -> None:
         raise FileNotFoundError(f"There is no script {command[0]!r}. Give the path of a Python file, or -m MODULE.")
     settings = {"HYPER_PARALLEL_CHECK": "1" if arguments.check else None, "HYPER_PARALLEL_TIMEOUT": arguments.timeout}
     env = {name: value for name, value in settings.items() if value is not None}
-    launch(arguments.ranks, ["-m", *command] if arguments.module else command, env=env)
+    launch(arguments.ranks, [RUNNER, "-m", *command] if arguments.module else [RUNNER, *command], env=env)

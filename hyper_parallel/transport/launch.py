@@ -21,6 +21,7 @@ from hyper_parallel.transport.errors import JobFailed, LaunchError
 from hyper_parallel.transport.settings import KEPT
 
 MAX_LOCAL_RANKS = 256
+RUNNER = str(Path(__file__).with_name("runner.py"))  # goes before a program that may fail by a bare SystemExit
 _LAUNCHER = "mpiexec.gforker"  # MPICH's default mpiexec would listen on every interface
 _GRACE = 3.0  # seconds between asking the ranks to end and killing them
 _POLL = 0.05

@@ -52,7 +52,7 @@ def test_errors_are_one_line_unless_debugging(argv, said, capsys, monkeypatch):
 
 def test_run_passes_its_options_on_and_can_be_interrupted(monkeypatch):
     def launch(*arguments, env):
-        assert arguments == (3, ["-m", "job", "--check", "-n", "1"])
+        assert arguments == (3, [run.RUNNER, "-m", "job", "--check", "-n", "1"])
         assert env == {"HYPER_PARALLEL_CHECK": "1", "HYPER_PARALLEL_TIMEOUT": "9"}
         raise KeyboardInterrupt
 

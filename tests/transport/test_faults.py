@@ -48,6 +48,7 @@ def script(tmp_path):
     [
         ("1 / 0", 1, ["Rank 1 failed:\nTraceback", "1 / 0", "ZeroDivisionError"]),
         ("exit(3)", 3, ["Rank 1 exited with status 3"]),
+        ("raise SystemExit(2)", 2, ["Rank 1 exited with status 2"]),
         ("sys.exit('no data')", 1, ["Rank 1 exited with status 1", "no data"]),
         ("os.kill(os.getpid(), signal.SIGKILL)", 137, ["Rank 1 was killed by SIGKILL"]),
         ("raise KeyboardInterrupt", 130, ["Rank 1 was interrupted"]),
@@ -70,11 +71,9 @@ def test_a_rank_that_fails_before_it_joins_ends_the_job(script):
     assert status == 1 and "Rank 1 exited with status 1" in output and "the user's own hook" in output
 
 
-@pytest.mark.parametrize("leaving", ["sys.exit(0)", "raise SystemExit(2)"])
-def test_waiting_for_a_rank_that_has_left_raises(script, leaving):
-    status, output = run_script(
-        2, [script(f"rank, x = start()\nif rank == 1: {leaving}\nx.full_tensor()")], timeout=120
-    )
+def test_waiting_for_a_rank_that_has_left_raises(script):
+    job = script("rank, x = start()\nif rank == 1: raise SystemExit(0)\nx.full_tensor()")
+    status, output = run_script(2, [job], timeout=120)
     assert status == 1
     assert "Rank 1 has exited, so it will never join all_gather over tp" in output and "job.py:10" in output
 
@@ -116,6 +115,23 @@ def test_a_failure_ends_a_job_under_a_bare_mpiexec_too(script):
     env = environment({"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"})
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
     assert done.returncode != 0 and "Rank 1 failed" in done.stderr
+
+
+@pytest.mark.parametrize("safe_path", ["", "1"])
+@pytest.mark.parametrize("program", [["app/__main__.py"], ["app"], ["-m", "app"], ["-m", "absent"]], ids=" ".join)
+def test_the_runner_shows_a_program_what_python_does(tmp_path, program, safe_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__main__.py").write_text(
+        "import atexit, sys\n"
+        "print(sys.argv, sys.path, __name__, __file__, __package__)\n"
+        "atexit.register(lambda: print(vars(sys.modules['__main__']) is globals()))\n"
+        "raise SystemExit(3)\n"
+    )
+    options = {"cwd": tmp_path, "env": environment({"PYTHONSAFEPATH": safe_path}), "capture_output": True}
+    found, wanted = (
+        subprocess.run([sys.executable, *runner, *program, "-x"], **options) for runner in ([launching.RUNNER], [])
+    )
+    assert (found.returncode, found.stdout, found.stderr) == (wanted.returncode, wanted.stdout, wanted.stderr)
 
 
 def is_running(pid):
