@@ -4,7 +4,7 @@
 
 Each contestant is a job of its own, which declares a transformer on the meta device and takes two AdamW steps. The
 peak is the kernel's count of resident memory (so Linux only), above what the process held before the model was made.
-The status is 1 if a bound is missed.
+The status is 1 if a bound is missed, or if the losses or the gradients' norms are not those of one device.
 """
 
 import argparse
@@ -17,11 +17,13 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import numpy as np
+
 import hyper_parallel as hp
 from hyper_parallel.transport.launch import launch
 
 RANKS, VOCABULARY, LENGTH = 4, 8192, 64
-STATE_BOUND, PEAK_BOUND = 0.30, 1.25
+STATE_BOUND, PEAK_BOUND, TOLERANCE = 0.30, 1.25, 1e-3
 CONTESTANTS = {"one device": 1, "PyTorch's fully_shard": RANKS, "hp.fully_shard": RANKS}
 
 
@@ -38,10 +40,15 @@ def declared(layers: int, width: int):
         return nn.Sequential(nn.Embedding(VOCABULARY, width), *blocks, nn.Linear(width, VOCABULARY))
 
 
-def given_storage(model):
-    model.to_empty(device="cpu")
-    for parameter in model.parameters():
-        parameter.detach().fill_(0.01)
+def filled(model, place=lambda whole, parameter: whole):
+    """All contestants start from the same values. One whole tensor at a time stays far below the peak of a step."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            whole = torch.empty(parameter.shape).normal_(std=parameter.shape[-1] ** -0.5, generator=generator)
+            parameter.copy_(place(whole, parameter))
     return model
 
 
@@ -51,13 +58,15 @@ def prepare(name: str, folder: str):
 
     batch = torch.arange(RANKS * LENGTH).reshape(RANKS, LENGTH)
     if name == "one device":
-        return given_storage, batch
+        return lambda model: filled(model.to_empty(device="cpu")), batch
     mesh = hp.init_device_mesh("cpu", (RANKS,), mesh_dim_names=("dp",))
     if name == "hp.fully_shard":
-        return lambda model: hp.fully_shard(model, mesh), hp.distribute_tensor(batch, mesh, [hp.Shard(0)])
+        rows = hp.distribute_tensor(batch, mesh, [hp.Shard(0)])
+        return lambda model: filled(hp.fully_shard(model, mesh, initialize=False)), rows
 
     from torch.distributed import fsdp, init_process_group
     from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import distribute_tensor
 
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # about in-place ops, of which this model has none
     rank = mesh.get_local_rank()
@@ -65,27 +74,39 @@ def prepare(name: str, folder: str):
     init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     native_mesh = init_device_mesh("cpu", (RANKS,))
 
+    def place(whole, parameter):
+        return distribute_tensor(whole, native_mesh, parameter.placements, src_data_rank=None)
+
     def shard(model):
         for module in (*model, model):
             fsdp.fully_shard(module, mesh=native_mesh)
-        return given_storage(model)
+        return filled(model.to_empty(device="cpu"), place)
 
     return shard, batch[rank : rank + 1]
 
 
-def train(model, batch) -> int:
-    """The bytes of storage behind this rank's parameters, gradients and optimizer state."""
+def local(x):
+    return x.to_local() if hasattr(x, "to_local") else x
+
+
+def train(model, batch) -> dict:
+    """This rank's bytes of parameters, gradients and optimizer state, its peak, and what it computed."""
     import torch
 
-    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), foreach=False), []
     for _ in range(2):
         optimizer.zero_grad()
-        model(batch).square().mean().backward()
+        loss = model(batch).square().mean()
+        loss.backward()
         optimizer.step()
+        losses.append(loss.item())
+    peak = resident("VmHWM")
     with torch.no_grad():
         tensors = [x for each in model.parameters() for x in (each, each.grad, *optimizer.state[each].values())]
-        storages = [(x.to_local() if hasattr(x, "to_local") else x).untyped_storage() for x in tensors]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        storages = [local(x).untyped_storage() for x in tensors]
+        squares = [local(each.grad).double().square().sum().item() for each in model.parameters()]
+    state = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return {"state": state, "peak": peak, "losses": losses, "squares": squares}
 
 
 def measure(arguments: argparse.Namespace) -> None:
@@ -93,17 +114,18 @@ def measure(arguments: argparse.Namespace) -> None:
     train(shard(declared(1, 8)), batch)  # imports and connections are no part of the model's memory
     Path("/proc/self/clear_refs").write_text("5")  # restarts the count of the peak
     before = resident("VmRSS")
-    state = train(shard(declared(arguments.layers, arguments.width)), batch)
-    Path(arguments.folder, f"{os.getpid()}.json").write_text(json.dumps([state, resident("VmHWM") - before]))
+    row = train(shard(declared(arguments.layers, arguments.width)), batch)
+    Path(arguments.folder, f"{os.getpid()}.json").write_text(json.dumps(row | {"peak": row["peak"] - before}))
 
 
-def launched(name: str) -> list[float]:
-    """The state and the peak in MiB, on the ranks that have most."""
+def launched(name: str) -> tuple[float, float, np.ndarray]:
+    """The state and the peak in MiB, on the ranks that have most, and the whole job's losses and gradient norms."""
     with tempfile.TemporaryDirectory() as folder:
         env = {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}  # else freed memory is reused unseen
         launch(CONTESTANTS[name], [*sys.argv, "--contestant", name, "--folder", folder], env=env)
         rows = [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
-    return [max(column) / 2**20 for column in zip(*rows)]
+    state, peak, losses, squares = (np.array([row[key] for row in rows]) for key in rows[0])
+    return state.max() / 2**20, peak.max() / 2**20, np.concatenate([losses.mean(0), np.sqrt(squares.sum(0))])
 
 
 def main() -> int:
@@ -116,12 +138,16 @@ def main() -> int:
     if arguments.contestant:
         measure(arguments)
         return 0
-    print(f"{'':<24}{'state, MiB':>12}{'peak, MiB':>12}")
-    figures = []
+    print(f"{'':<24}{'state, MiB':>12}{'peak, MiB':>12}{'relative error':>16}")
+    figures, errors = [], []
     for name in CONTESTANTS:
         figures.append(launched(name))
-        print(f"{name:<24}{figures[-1][0]:>12.1f}{figures[-1][1]:>12.1f}", flush=True)
-    (whole, _), (_, native_peak), (state, peak) = figures
+        state, peak, result = figures[-1]
+        errors.append(np.abs(result / figures[0][2] - 1).max())
+        print(f"{name:<24}{state:>12.1f}{peak:>12.1f}{errors[-1]:>16.1e}", flush=True)
+    if not all(error <= TOLERANCE for error in errors):
+        sys.exit(f"The losses or gradients differ from one device's by more than {TOLERANCE}, so the figures are void.")
+    (whole, _, _), (_, native_peak, _), (state, peak, _) = figures
     print(f"The state is {state / whole:.1%} of one device's, and the bound is {STATE_BOUND:.0%}.")
     print(f"The peak is {peak / native_peak:.2f} times PyTorch's, and the bound is {PEAK_BOUND}.")
     return int(state > STATE_BOUND * whole or peak > PEAK_BOUND * native_peak)
