@@ -16,10 +16,11 @@ from hyper_parallel.base.errors import ArgumentError, LayoutError
 from hyper_parallel.layout.layout import Layout
 from hyper_parallel.ops.dim_map import Shape, dense_strides
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor
+from hyper_parallel.tensor.fallback import rebind
 from hyper_parallel.tensor.op import DistributedOp
 from hyper_parallel.tensor.spec import TensorSpec
 from hyper_parallel.tensor.storage import mark_copy
-from hyper_parallel.tensor.write import assign, writable_layout
+from hyper_parallel.tensor.write import after_write, assign, writable_layout
 
 UNKNOWN_ORDER: Shape = (-sys.maxsize,)
 """In place of strides, for a tensor that one device may or may not hold in row-major order."""
@@ -109,6 +110,13 @@ def stand_in_for_view(name: str, copy: DTensor, base: DTensor, write: Callable[[
 def write_through(name: str, base: DTensor, undo: Callable[[DTensor], DTensor]) -> Callable[[DTensor], Any]:
     """The `write` for a copy that has all the elements of `base`, which `undo` puts back in their order."""
     return lambda value: assign(base, undo(value), name)
+
+
+def become(x: DTensor, view: DTensor) -> DTensor:
+    """Make `x` its own `view`, which moved nothing. Copies that stand for views of `x` could not follow, and expire."""
+    after_write(x)
+    x._whole_strides = view._whole_strides
+    return rebind(x, view)
 
 
 def whole_number(name: str, value: Any) -> int:

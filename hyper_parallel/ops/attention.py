@@ -27,6 +27,7 @@ class Attention(FactorOp):
 
     Keys are needed whole, so sequence shards become head shards through an all-to-all. Grouped key heads are either
     whole, and each rank picks those of its queries, or split so that each group of query heads stays with its own.
+    A further tensor after these arguments, such as a bias of the scores, is sharded as the mask is.
     """
 
     pads_empty_shards = True
@@ -77,8 +78,9 @@ class Attention(FactorOp):
         if keys in (1, queries):
             return None
         dims = [x.ndim + _HEADS if x.ndim > 2 and x.shape[_HEADS] > 1 else None for x in call.tensors]
-        if any(mask.ndim > 2 and mask.shape[_HEADS] not in (1, queries) for mask in call.tensors[3:]):
-            raise ArgumentError(f"{self.op_name} needs a mask for 1 or {queries} heads, but got {call[3].shape}.")
+        for mask in call.tensors[3:]:
+            if mask.ndim > 2 and mask.shape[_HEADS] not in (1, queries):
+                raise ArgumentError(f"{self.op_name} needs a mask for 1 or {queries} heads, but got {mask.shape}.")
         return Grouping(keys, dims, max(map(len, shapes)) + _HEADS, queries)
 
 

@@ -114,28 +114,37 @@ class Einsum(Contraction):
 
     def signature(self, call: Call) -> Signature:
         equation, *operands = call
-        terms, arrow, result = equation.replace(" ", "").partition("->")
-        if terms.count(",") + 1 != len(operands) or not all(map(is_spec, operands)):
-            raise ArgumentError(f"{self.op_name} needs a tensor for each term of {equation!r}, but got {operands}.")
-        inputs = [self._labels(term, operand.ndim) for term, operand in zip(terms.split(","), operands)]
-        counts = collections.Counter(label for labels in inputs for label in labels)
-        batch = sum(isinstance(label, int) for label in counts)
-        if not arrow:
-            result = "..." + "".join(sorted(each for each, n in counts.items() if isinstance(each, str) and n == 1))
-        output = self._labels(result, len(result.replace("...", "")) + batch * ("..." in result))
-        if len(set(output)) < len(output) or not set(output) <= set(counts):
-            raise ArgumentError(f"{self.op_name} needs distinct output labels that the inputs have: {equation!r}.")
-        return contracted(inputs, output, tuple(counts))
+        if not all(map(is_spec, operands)):
+            raise ArgumentError(f"{self.op_name} needs tensors after {equation!r}, but got {operands}.")
+        inputs, output = einsum_labels(equation, [operand.ndim for operand in operands])
+        return contracted(inputs, output, tuple(dict.fromkeys(label for labels in inputs for label in labels)))
 
     def linearity_of(self, call: Call) -> Linearity:
         return Linearity(linear_in=tuple(range(1, len(call))))
 
-    def _labels(self, term: str, ndim: int) -> Labels:
-        before, ellipsis, after = term.partition("...")
-        letters = before + after
-        if not all(map(str.isalpha, letters)) or len(letters) > ndim or (len(letters) < ndim and not ellipsis):
-            raise ArgumentError(f"{self.op_name} needs a letter for each of {ndim} dims, but got {term!r}.")
-        return (*before, *trailing(ndim - len(letters)), *after)
+
+def einsum_labels(equation: str, ndims: Sequence[int]) -> tuple[list[Labels], Labels]:
+    """The labels of operands with so many dims, and those of the result."""
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    if terms.count(",") + 1 != len(ndims):
+        raise ArgumentError(f"einsum needs a tensor for each term of {equation!r}, but got {len(ndims)}.")
+    inputs = list(map(_term_labels, terms.split(","), ndims))
+    counts = collections.Counter(label for labels in inputs for label in labels)
+    batch = sum(isinstance(label, int) for label in counts)
+    if not arrow:
+        result = "..." + "".join(sorted(each for each, n in counts.items() if isinstance(each, str) and n == 1))
+    output = _term_labels(result, len(result.replace("...", "")) + batch * ("..." in result))
+    if len(set(output)) < len(output) or not set(output) <= set(counts):
+        raise ArgumentError(f"einsum needs distinct output labels that the inputs have: {equation!r}.")
+    return inputs, output
+
+
+def _term_labels(term: str, ndim: int) -> Labels:
+    before, ellipsis, after = term.partition("...")
+    letters = before + after
+    if not all(map(str.isalpha, letters)) or len(letters) > ndim or (len(letters) < ndim and not ellipsis):
+        raise ArgumentError(f"einsum needs a letter for each of {ndim} dims, but got {term!r}.")
+    return (*before, *trailing(ndim - len(letters)), *after)
 
 
 class EinsumView(Einsum):

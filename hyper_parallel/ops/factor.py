@@ -225,9 +225,11 @@ def padded(xp: Framework, kernel: Kernel, reduction: str, shapes: Sequence[tuple
     def run(*args: Any, **kwargs: Any) -> Any:
         grown, kwargs = tree.map_leaves(filled, (args, kwargs), is_tensor)
         result = kernel(*grown, **kwargs)
+        if args and result is args[0]:  # it worked in place, on a tensor that needed no padding here
+            return result
         outputs = zip(tree.leaves(result, is_array), shapes)
         cropped = [x if all(shape) else xp.read(x, tuple(slice(0, size) for size in shape)) for x, shape in outputs]
-        if result is grown[0] is not args[0]:  # it worked in place, on the padded copy
+        if result is grown[0]:  # it worked in place, on the padded copy
             xp.assign(args[0], cropped[0])
         return tree.replace_leaves(result, cropped, is_array)
 

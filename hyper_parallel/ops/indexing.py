@@ -57,14 +57,14 @@ class _Lookup(FactorOp):
         raise NotImplementedError
 
 
-def safe_when_empty(kernel: Kernel, infer_result: InferResult, call: Call) -> Kernel:
-    """`kernel`, with empty shards padded where the framework needs that. The padding is index 0, which is in range."""
+def safe_when_empty(kernel: Kernel, infer_result: InferResult, call: Call, neutral_in: str = "sum") -> Kernel:
+    """`kernel`, with empty shards padded where the framework needs that. By default with 0, an index in range."""
     tensors = call.tensors
     if tensors[0].xp.accepts_empty or all(all(tensor.layout.local_shape()) for tensor in tensors):
         return kernel
     if not all(all(tensor.shape) for tensor in tensors):
         return kernel
-    return padded(tensors[0].xp, kernel, "sum", [layout.local_shape() for layout in infer_result[0]])
+    return padded(tensors[0].xp, kernel, neutral_in, [layout.local_shape() for layout in infer_result[0]])
 
 
 class Index(_Lookup):

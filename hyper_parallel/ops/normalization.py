@@ -44,7 +44,7 @@ class LayerNorm(AcrossDims):
 class RmsNorm(LayerNorm):
     """Keeps the layout. If a normalized dim is sharded, ranks exchange one number for each row.
 
-    Its arguments are ``(x, shape, weight, eps)``.
+    Its arguments are ``(x, shape, weight, eps)``. With two results, the factor that scaled each row follows.
     """
 
     def phases(self, func: Kernel, x: DTensor, shape: Any, weight: Any, eps: float) -> Any:  # type: ignore[override]
@@ -60,7 +60,8 @@ class RmsNorm(LayerNorm):
         def rescale(shard: Array, scale: Array, weight: Array) -> Array:
             return xp.cast(_affine(widened(xp, shard) * scale, weight, None), x._spec.dtype)
 
-        return on_filled(name, rescale, [x, scale, weight], [x.layout])
+        y = on_filled(name, rescale, [x, scale, weight], [x.layout])
+        return y if self.results == 1 else (y, scale)
 
 
 class PerChannel(AcrossDims):
@@ -162,6 +163,7 @@ def track(name: str, running: Any, value: Any, momentum: float) -> None:
 layer_norm = LayerNorm("layer_norm")
 layer_norm_with_moments = LayerNorm("layer_norm_with_moments", 3)
 rms_norm = RmsNorm("rms_norm")
+rms_norm_with_scale = RmsNorm("rms_norm_with_scale", 2)
 group_norm = GroupNorm("group_norm")
 batch_norm = PerChannel("batch_norm")  # (x, mean, variance, weight, bias, eps)
 batch_norm_training = BatchNormTraining("batch_norm_training", 3)

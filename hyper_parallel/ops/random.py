@@ -22,6 +22,7 @@ from hyper_parallel.ops import counters, pointwise
 from hyper_parallel.ops.counters import Distribution
 from hyper_parallel.ops.pointwise import Pointwise
 from hyper_parallel.tensor.communicate import hosted, share_values
+from hyper_parallel.tensor.describe import dtype_of
 from hyper_parallel.tensor.dtensor import DTensor, wrap
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.write import assign
@@ -184,7 +185,7 @@ dropped = Dropout("dropout", linear_in=(0,))
 
 def dropout_noise(x: Any, p: float, source: Any = None, dims: int | None = None) -> Any:
     """What dropout multiplies `x` by. With `dims`, whole slices of the first so many dims are dropped together."""
-    dtype = x._spec.dtype if isinstance(x, DTensor) else framework_of(x).dtype(x)
+    dtype = dtype_of(x)
     if not 0 <= p <= 1 or dtype.kind != "f":
         raise ArgumentError(f"dropout needs floats and a probability in [0, 1], but got {dtype} and {p}.")
     keeps, scale = counters.bernoulli(1 - p), 1 / (1 - p) if p < 1 else 0.0

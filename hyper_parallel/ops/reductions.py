@@ -8,11 +8,13 @@ import math
 from typing import Any
 
 from hyper_parallel.base.dtypes import DType, dtype_named
+from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.base.framework import Array, Framework
 from hyper_parallel.ops import pointwise
 from hyper_parallel.ops.across import Dims, ReducesDims
 from hyper_parallel.ops.linearity import Linearity
 from hyper_parallel.ops.span import FLOAT32, is_half, skips_nan, widened
+from hyper_parallel.ops.views import distinct_dims
 from hyper_parallel.tensor.describe import Call
 from hyper_parallel.tensor.dispatch import Kernel, run_phases
 from hyper_parallel.tensor.dtensor import DTensor, settled
@@ -145,6 +147,19 @@ class VectorNorm(ReducesDims):
 def norm(x: Any, order: float, dims: Dims, keepdim: bool = False) -> Any:
     """The vector norm of any order."""
     return vector_norm(x, dims, keepdim, repr(float(order)))
+
+
+def matrix_norm(x: Any, order: Any, dims: Dims, keepdim: bool = False) -> Any:
+    """The norm of the matrices in two dims, or NotImplemented for the orders that need singular values."""
+    pair = distinct_dims("matrix_norm", dims, len(x.shape))
+    if len(pair) != 2:
+        raise ArgumentError(f"matrix_norm needs two dims, but got {dims}.")
+    if order == "fro":
+        return norm(x, 2, tuple(pair), keepdim)
+    if order not in (1, -1, math.inf, -math.inf):
+        return NotImplemented
+    summed = norm(x, 1, pair[math.isinf(order)], True)
+    return (amax if order > 0 else amin)(summed, tuple(pair), keepdim)
 
 
 def keeps_terms(given: DType, asked: DType | None) -> bool:

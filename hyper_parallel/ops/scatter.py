@@ -49,7 +49,11 @@ class _Update(FactorOp):
         sharded = [dim for dim in self._dims(cache_values) if x.splits[dim].axes]
         kernel = self._on_owned(func, x, sharded) if sharded else func
         kernel = super().get_expand_impl(kernel, infer_result, cache_values) or kernel
-        return safe_when_empty(kernel, infer_result, cache_values)
+        return safe_when_empty(kernel, infer_result, cache_values, self._padding())
+
+    def _padding(self) -> str:
+        """The reduction whose identity pads empty shards."""
+        return "sum"
 
     def _on_owned(self, func: Kernel, x: TensorSpec, dims: Sequence[int]) -> Kernel:
         xp = x.xp
@@ -152,6 +156,10 @@ class ScatterNd(_Update):
         if updates.ndim != len(labels):
             raise ArgumentError(f"{self.op_name} needs updates of {len(labels)} dims, but got {updates!r}.")
         return self._signature(call, [(*entries, None), labels], entries)
+
+    def _padding(self) -> str:
+        """Unless the op adds, its indices are whole and need none, and its updates may be divisors."""
+        return "sum" if self.linearity.addends else "prod"
 
     def _dims(self, call: Call) -> Sequence[int]:
         x, indices, _ = call

@@ -8,7 +8,8 @@ import numpy as np
 
 from hyper_parallel.base import tree
 from hyper_parallel.base.cache import cached_property
-from hyper_parallel.base.framework import find_framework
+from hyper_parallel.base.dtypes import DType
+from hyper_parallel.base.framework import Array, find_framework, framework_of
 from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.tensor.spec import TensorSpec
 
@@ -64,3 +65,12 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any], scalars: tuple[type,
         lambda value: isinstance(value, hidden),
     )
     return Call(*described)
+
+
+def first_shard(x: Any) -> Array:
+    """A plain tensor with the element type and the device of `x`, which may be plain itself."""
+    return x._shards[0] if isinstance(x, DTensor) else x
+
+
+def dtype_of(x: Any) -> DType:
+    return x._spec.dtype if isinstance(x, DTensor) else framework_of(x).dtype(x)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from tests.support.frameworks import F, Tensors, floats, integers, to_numpy
+from tests.support.borrowed import against_torch
+from tests.support.frameworks import F, Tensors, floats, integers, ms, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
 
@@ -20,6 +21,33 @@ def attention(note, *args, **options):
     return Sample("attention", *args, note=note, torch=call, non_finite=False)
 
 
+def flash(note, layout, heads, key_heads, *extra, keys=5, sees=None, **options):
+    """`extra` is a bias of the scores, or a mask of the keys to hide. `sees(query, key)` is what the options allow."""
+    order = {"BNSD": (0, 1, 2, 3), "SBH": (2, 0, 1, 3)}.get(layout, (0, 2, 1, 3))
+    data = [operands(heads, key_heads)[0], *operands(heads, key_heads, length=keys)[1:]]
+    data = [x.transpose(order) for x in data]
+    shapes, name = [x.shape for x in data], "attn_mask" if extra and extra[0].dtype == bool else "real_shift"
+
+    def call(query, key, value, *given):
+        named = {**options, **({name: given[0]} if given else {})}
+        if options.get("sparse_mode", 0) > 1:
+            named["attn_mask"] = ms.Tensor(~np.tri(2048, dtype=bool))
+        return ops.flash_attention_score(query, key, value, heads, input_layout=layout, scalar_value=0.3, **named)
+
+    def reference(*tensors):
+        query, key, value = (x.reshape(shape).permute(*np.argsort(order)) for x, shape in zip(tensors, shapes))
+        bias = torch.zeros(5, keys) if sees is None else torch.tensor(sees(*np.indices((5, keys)))).float().log()
+        for given in tensors[3:]:
+            bias = bias + (given if name == "real_shift" else (~given).float().log())
+        result = F.scaled_dot_product_attention(query, key, value, bias, scale=0.3, enable_gqa=True)
+        return result.permute(order).reshape(tensors[0].shape)
+
+    data = [x.reshape(*x.shape[:2], -1) if len(layout) == 3 else x for x in data]
+    either = against_torch(call, reference)
+    return Sample("attention", *data, *extra, note=note, mindspore=either, non_finite=False, limit=4)
+
+
+HIDDEN = (integers(2, 1, 5, 5) > 2) & ~np.eye(5, dtype=bool)
 SAMPLES = [
     attention("causal", *operands(3, 3), is_causal=True),
     attention("bool mask", *operands(3, 3), integers(2, 1, 5, 5) > 1, scale=0.3),
@@ -27,6 +55,17 @@ SAMPLES = [
     attention("grouped", *operands(9, 3), is_causal=True, enable_gqa=True),
     attention("grouped with a mask", *operands(4, 2, batch=()), floats(4, 5, 5), enable_gqa=True),
     attention("one key head", *operands(3, 1), enable_gqa=True),
+    flash("plain", "BSH", 3, 3),
+    flash("mask", "BNSD", 4, 2, HIDDEN, sparse_mode=1),
+    flash(
+        "mask in a band", "SBH", 3, 1, HIDDEN[0, 0], pre_tokens=2, next_tokens=0, sees=lambda q, k: abs(q - k - 1) < 2
+    ),
+    flash("causal", "BSND", 6, 3, keys=4, sparse_mode=2, sees=lambda q, k: k <= q),
+    flash("causal with a bias", "BNSD", 4, 2, floats(1, 4, 5, 5), sparse_mode=3, sees=lambda q, k: k <= q),
+    flash("causal from the end", "BSH", 4, 2, keys=7, sparse_mode=3, sees=lambda q, k: k <= q + 2),
+    flash(
+        "band", "BNSD", 2, 2, keys=6, sparse_mode=4, pre_tokens=1, next_tokens=1, sees=lambda q, k: abs(q + 1 - k) < 2
+    ),
 ]
 test_matches_one_device = verified(SAMPLES)
 
@@ -107,3 +146,15 @@ def test_dropout_drops_the_same_weights_in_every_layout(mask, options):
     assert 0.3 < kept[weights != 0].mean() < 0.7
     for result in results:
         np.testing.assert_allclose(result, 2 * weights * kept, atol=1e-5)
+
+
+def test_flash_attention_sharded_by_heads_moves_nothing_and_other_forms_run_whole():
+    by_heads = LINE(None, None, "tp")
+    query, key = (Tensors("mindspore").distribute(floats(2, 5, size), by_heads) for size in (16, 8))
+    with hp.strict():
+        assert ops.flash_attention_score(query, key, key, 4).layout == by_heads.with_shape(query.shape)
+        for options in ({"keep_prob": 0.5}, {"input_layout": "TND"}):
+            with pytest.raises(hp.LayoutError, match="no rule"):
+                ops.flash_attention_score(query, key, key, 4, **options)
+    with pytest.raises(RuntimeError):
+        ops.flash_attention_score(query, key, key, 5)

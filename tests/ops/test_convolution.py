@@ -1,13 +1,18 @@
 import pytest
 
 import hyper_parallel as hp
-from tests.support.frameworks import F, Tensors, floats, ops
+from tests.support.borrowed import against_torch
+from tests.support.frameworks import F, Tensors, floats, mint, ops
 from tests.support.samples import Sample, verified
 
 
 def convolution(name, *shapes, note="", **options):
     tensors = [floats(*shape, seed=i) for i, shape in enumerate(shapes)]
     calls = {"torch": lambda *args: getattr(F, name)(*args, **options)}
+    if name != "conv_transpose1d":
+        calls["mindspore"] = against_torch(
+            lambda *args: getattr(mint.nn.functional, name)(*args, **options), calls["torch"]
+        )
     return Sample("convolution", *tensors, note=f"{name} {note}", limit=12, non_finite=False, **calls)
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from tests.support.frameworks import Tensors, floats, to_numpy, torch
+from tests.support.borrowed import against_torch
+from tests.support.frameworks import Tensors, floats, mint, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
 
@@ -14,6 +15,7 @@ def einsum(equation, *shapes, op="einsum"):
         limit=8,
         numpy=lambda *operands: np.einsum(equation, *operands),
         torch=lambda *operands: torch.einsum(equation, operands),
+        mindspore=against_torch(lambda *xs: mint.einsum(equation, *xs), lambda *xs: torch.einsum(equation, xs)),
     )
 
 
@@ -28,6 +30,15 @@ SAMPLES = [
     einsum("ij->j", (3, 5)),
     einsum("ji", (3, 5), op="einsum_view"),
     einsum("iij->ji", (3, 3, 5), op="einsum_view"),
+    Sample(
+        "einsum",
+        floats(3, 5),
+        floats(5, 2),
+        note="numbered",
+        limit=4,
+        numpy=lambda a, b: (np.einsum(a, [..., 27], b, [27, 1]), np.einsum(a, [0, 1], b, [1, 2], [2, 0])),
+        mindspore=against_torch(lambda a, b: ops.einsum(a, [0, 1], b, [1, 2], [2, 0]), lambda a, b: (a @ b).T),
+    ),
 ]
 test_matches_one_device = verified(SAMPLES)
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from tests.support.frameworks import F, Tensors, floats, integers, ops, to_numpy, torch
+from tests.support.borrowed import against_torch
+from tests.support.frameworks import F, Tensors, floats, integers, mint, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
 SPARSE = integers(5, 3, high=2)
@@ -40,6 +41,21 @@ SAMPLES = [
     Sample("nonzero", SPARSE, limit=12, numpy=np.argwhere, every=lambda x: x.nonzero()),
     Sample("nonzero", SPARSE, note="columns", limit=5, numpy=np.nonzero, torch=lambda x: x.nonzero(as_tuple=True)),
     Sample("nonzero", SPARSE, note="flat", limit=5, numpy=np.flatnonzero),
+    Sample(
+        "one_hot",
+        integers(5, 2),
+        note="mint",
+        limit=3,
+        mindspore=against_torch(lambda x: mint.nn.functional.one_hot(x), lambda x: F.one_hot(x)),
+    ),
+    Sample(
+        "masked_select",
+        floats(5, 3),
+        SPARSE,
+        note="compress",
+        limit=6,
+        numpy=lambda x, at: (np.compress(at[:4, 0], x, 0), x.compress([0, 1], axis=-1), np.extract(at, x)),
+    ),
 ]
 test_matches_one_device = verified(SAMPLES)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
+from tests.support.borrowed import against_torch
 from tests.support.frameworks import F, Tensors, floats, integers, mint, ms, nn, ops, torch
 from tests.support.samples import Sample, verified
 
@@ -33,6 +34,12 @@ def elementwise(name, *args, mindspore=None, **settings):
     )
 
 
+def in_mint(name, *args, **options):
+    call = against_torch(*(lambda *xs, home=home: getattr(home(), name)(*xs, **options) for home in HOMES))
+    return Sample(name, *args, note=f"mint {options}", mindspore=call, non_finite=False, limit=4)
+
+
+HOMES = (lambda: mint.nn.functional, lambda: F)
 SAMPLES = [
     Sample(
         "cross_entropy",
@@ -122,6 +129,19 @@ SAMPLES = [
         torch=lambda x, y, w, p: F.binary_cross_entropy_with_logits(x, y, w.detach(), pos_weight=p.detach()),
         limit=8,
     ),
+    in_mint("mse_loss", X, Y),
+    in_mint("l1_loss", X, Y, reduction="sum"),
+    Sample(
+        "soft_margin_loss",
+        X,
+        Y,
+        note="mint",
+        limit=4,
+        mindspore=against_torch(lambda x, y: ops.soft_margin_loss(x, y, "none"), lambda x, y: F.softplus(-x * y)),
+    ),
+    in_mint("kl_div", X, P, reduction="batchmean"),
+    in_mint("kl_div", X, Y, reduction="sum", log_target=True),
+    in_mint("cross_entropy", LOGITS, TARGET),
 ]
 test_matches_one_device = pytest.mark.filterwarnings("ignore::UserWarning:torch")(verified(SAMPLES))
 

@@ -5,6 +5,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.ops import contractions
+from tests.support.borrowed import against_torch
 from tests.support.frameworks import F, Tensors, floats, integers, mint, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
@@ -71,6 +72,16 @@ SAMPLES = [
     product("tensordot", (3, 5), (5, 4), note="count", numpy=lambda a, b: np.tensordot(a, b, 1)),
     product("tensordot", (3, 5), (4, 5), note="inner", numpy=np.inner, torch=lambda a, b: torch.inner(a, b)),
     product("tensordot", (3, 5), (), note="scalar", numpy=np.inner, torch=lambda a, b: torch.inner(a, b), limit=3),
+    Sample(
+        "addmm",
+        floats(3, 4),
+        floats(3, 5),
+        floats(5, 4),
+        note="in place",
+        limit=3,
+        mindspore=against_torch(lambda x, a, b: (x * 1).addmm_(a, b, beta=2, alpha=-1)),
+    ),
+    Sample("matmul", floats(3, 4), floats(2, 4, 5), note="dot", limit=3, mindspore=lambda a, b: a.dot(b)),
 ]
 test_matches_one_device = verified(SAMPLES)
 

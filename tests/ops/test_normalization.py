@@ -5,6 +5,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.ops import normalization
+from tests.support.borrowed import against_torch
 from tests.support.frameworks import F, Tensors, floats, mint, nn, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
@@ -55,6 +56,38 @@ SAMPLES = [
         limit=12,
     ),
     Sample("batch_norm_training", IMAGES, note="layer", mindspore=lambda x: nn.BatchNorm2d(6).set_train()(x), limit=8),
+    Sample(
+        "rms_norm_with_scale",
+        X,
+        WEIGHT,
+        limit=8,
+        mindspore=against_torch(
+            lambda x, weight: ops.rms_norm(x, weight, 0.1),
+            lambda x, weight: (F.rms_norm(x, (6,), weight, 0.1), (x.square().mean(1, True) + 0.1).rsqrt()),
+        ),
+    ),
+    Sample(
+        "batch_norm_training",
+        IMAGES,
+        note="mint",
+        limit=4,
+        non_finite=False,
+        mindspore=against_torch(
+            lambda x: mint.nn.functional.batch_norm(x, None, None, training=True),
+            lambda x: F.batch_norm(x, None, None, training=True),
+        ),
+    ),
+    Sample(
+        "batch_norm",
+        X,
+        MEAN,
+        VARIANCE,
+        WEIGHT,
+        note="mint",
+        limit=4,
+        gradients=False,
+        mindspore=against_torch(lambda *args: mint.nn.functional.batch_norm(*args), lambda *args: F.batch_norm(*args)),
+    ),
 ]
 test_matches_one_device = verified(SAMPLES)
 

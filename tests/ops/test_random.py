@@ -122,8 +122,9 @@ def test_dropout_has_one_mask_on_any_mesh_and_moves_nothing(name, call):
     assert abs((values == 0).mean() - 0.75) < 0.04
 
 
-def test_channel_dropout_drops_whole_channels():
-    values = same_everywhere(Tensors("torch"), lambda x: F.dropout2d(x, 0.5), (5, 8, 2, 3))
+@pytest.mark.parametrize(("name", "home"), [("torch", F), ("mindspore", ops)], ids=["torch", "mindspore"])
+def test_channel_dropout_drops_whole_channels(name, home):
+    values = same_everywhere(Tensors(name), lambda x: home.dropout2d(x, 0.5), (5, 8, 2, 3))
     assert (values == values[..., :1, :1]).all()
     assert set(np.unique(values)) == {0, 2}
 

@@ -31,6 +31,10 @@ SAMPLES = [
     pad_sample((7, 0, 1, 2), "edge"),
     pad_sample((6, 2), "wrap"),
     pad_sample((3, 1), "symmetric", torch=None),
+    Sample("tril", floats(5), note="of a vector", limit=4, numpy=lambda x: np.tril(x, 1)),
+    Sample(
+        "repeat_by_counts", np.array([2, 0, 1, 3]), note="alone", limit=4, torch=lambda x: torch.repeat_interleave(x)
+    ),
 ]
 test_matches_one_device = verified(SAMPLES)
 

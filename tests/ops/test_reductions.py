@@ -5,6 +5,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.ops import reductions
+from tests.support.borrowed import against_torch
 from tests.support.frameworks import F, Tensors, floats, integers, mint, ms, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
@@ -122,6 +123,58 @@ SAMPLES = [
         non_finite=False,
         limit=8,
     ),
+    Sample(
+        "sum",
+        X,
+        FLAGS,
+        note="where",
+        limit=8,
+        numpy=lambda x, mask: (
+            x.sum(0, where=mask, initial=3),
+            np.prod(x, initial=2),
+            np.add.reduce(x, 1, where=mask[0]),
+            np.mean(x, 1, where=mask),
+            x.astype(np.float16).mean(where=mask),
+            np.any(x > 0, 0, where=mask),
+            np.all(x > 0, where=[True, False] * 3),
+            np.sum(x, 1, out=x[:, 0] * 1, where=mask),
+            (x > 0).sum(initial=2.5),
+        ),
+    ),
+    Sample(
+        "amax",
+        X,
+        FLAGS,
+        note="where",
+        limit=8,
+        non_finite=False,
+        numpy=lambda x, mask: (x.max(0, where=mask, initial=1), np.min(x, initial=-1), np.amin(x, 1, initial=0.5)),
+        mindspore=lambda x, mask: (x.max(axis=0, where=mask, initial=1.0), x.min(axis=1, initial=-1.5)),
+    ),
+    Sample(
+        "vector_norm",
+        CUBE,
+        note="matrix",
+        limit=6,
+        numpy=lambda x: [np.linalg.norm(x, order, (2, 0)) for order in (1, -1, np.inf, -np.inf, "fro")],
+        torch=lambda x: (
+            torch.linalg.matrix_norm(x),
+            torch.linalg.matrix_norm(x, -1, keepdim=True),
+            torch.linalg.norm(x[0], np.inf),
+        ),
+    ),
+    Sample(
+        "vector_norm",
+        X,
+        note="mint",
+        limit=4,
+        non_finite=False,
+        mindspore=against_torch(
+            lambda x: (mint.norm(x, -1, 1), mint.linalg.vector_norm(x, np.inf)),
+            lambda x: (torch.norm(x, -1, 1), torch.linalg.vector_norm(x, np.inf)),
+        ),
+    ),
+    Sample("any", FLAGS, note="methods", limit=3, mindspore=lambda x: (x.any((0, 1)), x.all(dim=0, keepdim=True))),
 ]
 test_matches_one_device = verified(SAMPLES)
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
+from tests.support.borrowed import against_torch
 from tests.support.frameworks import Tensors, floats, integers, mint, ms, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
@@ -21,6 +22,19 @@ def in_place(write):
 
 def update(op, note, *args, limit=8, **calls):
     return Sample(op, X, *args, note=note, limit=limit, **calls)
+
+
+def method(op, note, write, *args):
+    """For MindSpore's methods that are spelled as PyTorch's."""
+    return update(op, note, *args, mindspore=against_torch(in_place(write)), limit=4)
+
+
+def of_variable(name, indices, updates):
+    def call(x, *args):
+        y = x * 1
+        return getattr(ops, name)(y, *args), y
+
+    return update("scatter_nd", name, indices, updates, mindspore=call, gradients=False, non_finite=False, limit=3)
 
 
 SAMPLES = [
@@ -100,6 +114,36 @@ SAMPLES = [
     update("scatter_nd", "div", POINTS[:, :1], floats(3, 3), mindspore=lambda *args: ops.tensor_scatter_div(*args)),
     update("scatter_nd_add", "", ROWS[:, None], floats(4, 3), mindspore=lambda *args: ops.tensor_scatter_sub(*args)),
     Sample("scatter_nd_add", POINTS, floats(3), note="zeros", limit=5, mindspore=lambda *a: ops.scatter_nd(*a, (5, 3))),
+    method("scatter", "in place", lambda x, at, source: x.scatter_(0, at, src=source), DISTINCT[:, :2], floats(3, 3)),
+    method("scatter", "add a value", lambda x, at: x.scatter_(-1, at, 2.5, reduce="add"), integers(5, 2, high=3)),
+    update(
+        "scatter",
+        "multiply",
+        integers(4, 3),
+        floats(4, 3),
+        gradients=False,
+        limit=4,
+        mindspore=against_torch(in_place(lambda x, at, s: x.scatter_(0, at, s, reduce="multiply"))),
+    ),
+    method("scatter_add", "in place", lambda x, *args: x.scatter_add_(0, *args), integers(4, 3), floats(4, 3)),
+    update(
+        "scatter_add",
+        "mint",
+        integers(4, 3),
+        floats(4, 3),
+        limit=4,
+        mindspore=against_torch(lambda x, *a: mint.scatter_add(x, 0, *a), lambda x, *a: x.scatter_add(0, *a)),
+    ),
+    method("index_add", "in place", lambda x, *args: x.index_add_(-1, *args, alpha=-2), ROWS % 3, floats(5, 4)),
+    method("index_update", "copy", lambda x, *args: x.index_copy_(0, *args), ROWS[1:], floats(3, 3)),
+    method("index_update", "fill in place", lambda x, at: x.index_fill_(0, at, 3.0), ROWS - 2),
+    method("index_put", "in place", lambda x, i, j, v: x.index_put_((i, j), v, True), ROWS, ROWS % 2, floats(4)),
+    method("index_put", "mask", lambda x, mask, v: x.index_put_((mask,), v), X[:, 0] > 0, floats(3)),
+    of_variable("scatter_update", DISTINCT[0], floats(3, 3)),
+    of_variable("scatter_add", DISTINCT, floats(2, 3, 3)),
+    of_variable("scatter_div", ROWS, floats(4, 3, low=1)),
+    of_variable("scatter_nd_sub", POINTS, floats(3)),
+    of_variable("scatter_nd_max", ROWS[:, None], floats(4, 3)),
 ]
 test_matches_one_device = verified(SAMPLES)
 
@@ -163,3 +207,19 @@ def test_mindspore_index_add_by_dim_leaves_its_input_alone():
     np.testing.assert_array_equal(to_numpy(x), X)
     with pytest.raises(RuntimeError):
         ops.index_add(x, make([-1], np.int32), make(X[:1]), 0)
+
+
+def test_a_mindspore_parameter_is_updated_where_it_lies():
+    make = Tensors("mindspore")
+    table = ms.Parameter(make.distribute(X, LINE("x", None)))
+    with hp.strict():
+        ops.scatter_add(table, make(ROWS), make(np.ones((4, 3), np.float32)))
+    np.testing.assert_allclose(to_numpy(table), X + np.bincount(ROWS)[:, None], 1e-6)
+    for write in (
+        lambda: ops.scatter_update(table, make([5]), make(X[:1])),
+        lambda: table.index_add_(0, make([5]), make(X[:1])),
+        lambda: table.index_add_(0, make([0]), make(X[:1], np.float64)),
+        lambda: table.index_put_((make([0]),), make(X[:1], np.float64)),
+    ):
+        with pytest.raises((RuntimeError, TypeError, ValueError)):
+            write()

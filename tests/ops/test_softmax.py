@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from tests.support.frameworks import F, Tensors, floats, integers, nn, ops, torch
+from tests.support.borrowed import against_torch
+from tests.support.frameworks import F, Tensors, floats, integers, mint, ms, nn, ops, torch
 from tests.support.samples import Sample, verified
 
 X = floats(5, 6)
@@ -31,6 +32,16 @@ SAMPLES = [
         torch=lambda x: (x.softmax(1), x.log_softmax(1), x.logsumexp(1)),
         gradients=False,
         layouts=[hp.Layout((4,), ("x",))(None, "x")],
+    ),
+    Sample(
+        "log_softmax",
+        X,
+        note="mint",
+        limit=3,
+        mindspore=against_torch(
+            lambda x: mint.nn.functional.log_softmax(x, dtype=ms.float32), lambda x: x.log_softmax(1)
+        ),
+        non_finite=False,
     ),
 ]
 test_matches_one_device = verified(SAMPLES)

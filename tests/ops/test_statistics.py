@@ -5,7 +5,8 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.ops import statistics
-from tests.support.frameworks import floats, integers, ops, to_numpy, torch
+from tests.support.borrowed import against_torch
+from tests.support.frameworks import floats, integers, mint, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
 X, CUBE, LINE = floats(5, 6), floats(3, 4, 5), hp.Layout((4,), ("x",))
@@ -32,6 +33,29 @@ SAMPLES = [
         limit=8,
     ),
     Sample("median", X, numpy=lambda x: np.median(x, 1), limit=8),
+    Sample(
+        "var_mean",
+        X,
+        note="mint",
+        limit=4,
+        non_finite=False,
+        mindspore=against_torch(
+            lambda x: (mint.var_mean(x, 0), mint.std_mean(x, correction=0)),
+            lambda x: (torch.var_mean(x, 0), torch.std_mean(x, correction=0)),
+        ),
+    ),
+    Sample(
+        "var",
+        CUBE,
+        CUBE[0] > -1,
+        note="where",
+        limit=8,
+        numpy=lambda x, mask: (
+            x.var(1, where=mask),
+            np.std(x, (0, 2), ddof=1, keepdims=True, where=mask),
+            (x * 1j).var(where=mask),
+        ),
+    ),
 ]
 test_matches_one_device = verified(SAMPLES)
 

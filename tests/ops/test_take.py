@@ -28,6 +28,14 @@ SAMPLES = [
         torch=lambda weight, ids: F.embedding(ids, weight),
     ),
     Sample("embedding", floats(5, 2), integers(6), note="padding", torch=lambda w, ids: F.embedding(ids, w, -2)),
+    Sample(
+        "take",
+        floats(5, 3),
+        np.array([7, -1, -8, 2]),
+        note="method",
+        limit=4,
+        mindspore=lambda x, at: (x.take(at, 0), x.take(at, axis=1, mode="wrap")),
+    ),
 ]
 test_matches_one_device = verified(SAMPLES)
 

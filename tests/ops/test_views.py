@@ -5,11 +5,20 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.ops import pointwise, views
-from tests.support.frameworks import Tensors, floats, integers, mint, nn, ops, to_numpy, torch
+from tests.support.frameworks import F, Tensors, floats, integers, mint, nn, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 from tests.support.views import FOUR, GRID, TWO, checked, numbered, raises_as_one_device
 
 COMPLEX = floats(3, 2) + 1j * floats(3, 2, seed=1)
+
+
+def turned_in_place(x):
+    """A view that was taken before keeps its values."""
+    y = x * 1
+    before = y.transpose(0, 1)
+    return y.squeeze_(1).t_().unsqueeze_(0).transpose_(0, 2), y, before
+
+
 SAMPLES = [
     Sample("reshape", floats(6, 4), every=lambda x: x.reshape(4, -1), note="across"),
     Sample("reshape", floats(2, 12), every=lambda x: x.reshape((2, 3, 1, 4)), note="heads"),
@@ -31,6 +40,15 @@ SAMPLES = [
         numpy=lambda x: x.view(np.uint32),
         torch=lambda x: x.view(torch.float32),
         limit=8,
+    ),
+    Sample("permute", floats(4, 1, 4), note="in place", limit=8, torch=turned_in_place),
+    Sample(
+        "split",
+        floats(3, 8),
+        note="glu",
+        limit=4,
+        torch=lambda x: F.glu(x),
+        mindspore=lambda x: mint.nn.functional.glu(x),
     ),
 ]
 test_matches_one_device = verified(SAMPLES)

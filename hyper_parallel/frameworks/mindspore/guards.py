@@ -7,7 +7,7 @@ from typing import Any
 import mindspore as ms
 
 from hyper_parallel.frameworks.mindspore import private
-from hyper_parallel.frameworks.mindspore.calls import legacy_function_for
+from hyper_parallel.frameworks.mindspore.calls import function_for, legacy_function_for
 from hyper_parallel.frameworks.mindspore.tensor import ROUTER, intercept, set_item, value_of
 from hyper_parallel.tensor.dtensor import DTensor
 
@@ -41,6 +41,13 @@ def _set_item(original: Original, x: Any, index: Any, value: Any) -> Any:
     return original(x, index, value)
 
 
+def _einsum(original: Original, equation: str, operands: Any) -> Any:
+    """Nor does it look inside the operands of `mint.einsum`."""
+    if holds_dtensor(operands):
+        return ROUTER.call("EinsumExt", function_for("EinsumExt", original), (equation, operands), {})
+    return original(equation, operands)
+
+
 def _constructor(original: Original, input_data: Any = None, *args: Any, **kwargs: Any) -> Any:
     """``Tensor(x)`` is the whole value as a plain tensor."""
     if isinstance(input_data, DTensor):
@@ -60,5 +67,6 @@ def install() -> None:
     private.around("legacy op", _legacy_op)
     private.around("getitem", _get_item)
     private.around("setitem", _set_item)
+    private.around("einsum", _einsum)
     private.around("constructor", _constructor)
     private.around("assign value", _assign_value)

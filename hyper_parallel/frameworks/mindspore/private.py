@@ -165,6 +165,7 @@ _SEAMS: dict[str, tuple[Any, str]] = {
     "legacy op": (type(_executor), "run_op_async"),
     "getitem": (ms.Tensor, "__getitem__"),
     "setitem": (ms.Tensor, "__setitem__"),
+    "einsum": (ms.ops.functional_overload, "einsum"),
     "constructor": (sys.modules[ms.Tensor.__module__], "_init"),
     "assign value": (ms.Tensor, "assign_value_cpp"),
     "jit call": (_api._JitExecutor, "__call__"),

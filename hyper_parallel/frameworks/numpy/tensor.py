@@ -87,7 +87,7 @@ def _rebuilt(shards: list[Array], layout: Any) -> DTensor:
 
 def _call(key: Any, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Route a call. With `out=`, which in-place operators use too, the result is computed first and then written."""
-    if kwargs.get("out") is None or "where" in kwargs:
+    if kwargs.get("out") is None or ("where" in kwargs and _name(key).rpartition(".")[2] not in _REDUCTIONS):
         result = ROUTER.call(key, func, args, kwargs)
         if type(result) is NumpyDTensor and not result._spec.ndim and not any(result is arg for arg in args):
             result._is_scalar = _gives_scalar(key, args)
@@ -106,6 +106,10 @@ def _call(key: Any, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     return written[0] if len(written) == 1 else tuple(written)
 
 
+# Their `where` selects among the inputs. That of other functions selects what is written to `out`.
+_REDUCTIONS = frozenset(
+    {"all", "amax", "amin", "any", "max", "mean", "min", "nansum", "prod", "reduce", "std", "sum", "var"}
+)
 _KEEP_KIND = frozenset({"T", "astype", "copy", "imag", "real", "reshape", "squeeze", "transpose", "view"})
 _GIVE_ARRAYS = frozenset({"broadcast_to", "empty_like", "full_like", "ones_like", "tensordot", "where", "zeros_like"})
 

@@ -3,13 +3,15 @@
 import functools
 from typing import Any
 
-from mindspore import Tensor, ops
+from mindspore import Tensor, mint, ops
 
+from hyper_parallel.frameworks.mindspore import host
 from hyper_parallel.frameworks.mindspore.tensor import ROUTER
 from hyper_parallel.frameworks.routing import Adapter
-from hyper_parallel.ops import contractions
+from hyper_parallel.ops import contractions, views
 from hyper_parallel.ops.convolution import Window, convolution
 from hyper_parallel.tensor.dispatch import dispatch
+from hyper_parallel.tensor.write import assign
 
 ROUTER.local(contractions.linear)(ops.dense)
 
@@ -51,10 +53,19 @@ for _added in (contractions.addmm, contractions.addmv, contractions.addbmm, cont
     ROUTER.route(_added.op_name.title())(_product(_added, 3))
 
 
+@ROUTER.route("InplaceAddmm")
+def _route_addmm_in_place(func: Any, x: Tensor, mat1: Tensor, mat2: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    return assign(x, ops.addmm(x, mat1, mat2, beta=beta, alpha=alpha), func.name)
+
+
 @ROUTER.route("Dot")
 def _route_dot(func: Any, input: Tensor, other: Tensor) -> Any:
     if not isinstance(other, Tensor):
         return NotImplemented
+    if min(input.ndim, other.ndim) > 1 and max(input.ndim, other.ndim) > 2:
+        columns = views.movedim(other, -2, 0)
+        product = contractions.matmul(input, views.flatten(columns, 1))
+        return views.reshape_copy(product, (*input.shape[:-1], *columns.shape[1:]))
     return dispatch(contractions.mm if input.ndim == 2 else contractions.dot, func, (input, other), {})
 
 
@@ -98,3 +109,45 @@ def _route_convolution(func: Any, x: Tensor, weight: Tensor, shape: tuple[int, .
         extra = (shape[dim + 2] - least.result_size(dim, x.shape[dim + 2], weight.shape[dim + 2]) for dim in range(2))
         window = window._replace(output_padding=tuple(extra))
     return convolution(x, weight, None, window, attrs["group"])
+
+
+def _mint_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
+    """The convolutions of `mint` have kernels only on Ascend. On CPU the older primitives stand in."""
+    (stride, padding, dilation, extra), ndim = window, weight.ndim - 2
+    if not host.on_host(x):
+        if extra:
+            return mint.nn.functional.conv_transpose2d(x, weight, bias, stride, padding, extra, groups, dilation)
+        return getattr(mint.nn.functional, f"conv{ndim}d")(x, weight, bias, stride, padding, dilation, groups)
+    if x.ndim < weight.ndim:
+        return _mint_convolution(x.expand_dims(0), weight, bias, window, groups).squeeze(0)
+    if ndim == 1:
+        plane = Window((1, *stride), padding if isinstance(padding, str) else (0, *padding), (1, *dilation))
+        return _mint_convolution(x.expand_dims(2), weight.expand_dims(2), bias, plane, groups).squeeze(2)
+    if not isinstance(padding, str):
+        window = window._replace(padding=tuple(width for width in padding for _ in range(2)))
+    result = _convolution(x, weight, None, window, groups)
+    return result if bias is None else result + bias.reshape(-1, *[1] * ndim)
+
+
+@ROUTER.route(*(f"Conv{ndim}D{form}" for ndim in (1, 2, 3) for form in ("Ext", "Padding")))
+def _route_mint_convolution(
+    func: Any,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    window = Window.of(int(func.name[4]), stride, padding, dilation)
+    if isinstance(padding, str) and padding != "valid" and (padding != "same" or max(window.stride) > 1):
+        return NotImplemented
+    return dispatch(convolution, _mint_convolution, (input, weight, bias, window, groups), {})
+
+
+@ROUTER.route("ConvTranspose2D")
+def _route_mint_transposed(_: Any, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    stride, padding, output_padding, groups, dilation = settings
+    window = Window.of(2, stride, padding, dilation, output_padding)
+    return dispatch(convolution, _mint_convolution, (input, weight, bias, window, groups), {})

@@ -12,12 +12,12 @@ from hyper_parallel.ops import gather, views
 from hyper_parallel.ops.notation import checked_dim
 
 
-def _is_index(index: Any) -> bool:
+def is_index(index: Any) -> bool:
     return isinstance(index, Tensor) and index.dtype in (ms.int32, ms.int64)
 
 
 def _is_vector(index: Any) -> bool:
-    return _is_index(index) and index.ndim == 1
+    return is_index(index) and index.ndim == 1
 
 
 def _check_range(index: Tensor, size: int) -> None:
@@ -60,7 +60,7 @@ def _gather_nd(table: Tensor, indices: Tensor) -> Tensor:
 
 @ROUTER.route("Gather", "DeprecatedGather")
 def _route_gather(_: Any, input: Tensor, input_indices: Tensor, axis: int, batch_dims: int = 0) -> Any:
-    if not _is_index(input_indices) or not isinstance(axis, int):
+    if not is_index(input_indices) or not isinstance(axis, int):
         return NotImplemented
     if batch_dims:
         return _take_in_batches(input, input_indices, checked_dim("Gather", axis, input.ndim), batch_dims)
@@ -90,12 +90,12 @@ def _route_index_select_by_axis(func: Any, input: Tensor, axis: int, index: Tens
 
 @ROUTER.route("GatherD")
 def _route_gather_d(_: Any, input: Tensor, dim: int, index: Tensor) -> Any:
-    return gather.gather(input, dim, index) if _is_index(index) and isinstance(dim, int) else NotImplemented
+    return gather.gather(input, dim, index) if is_index(index) and isinstance(dim, int) else NotImplemented
 
 
 @ROUTER.route("GatherNd")
 def _route_gather_nd(_: Any, input: Tensor, indices: Tensor) -> Any:
-    return gather.gather_nd(input, indices) if _is_index(indices) else NotImplemented
+    return gather.gather_nd(input, indices) if is_index(indices) else NotImplemented
 
 
 @ROUTER.route("Embedding")
@@ -108,7 +108,7 @@ def _route_embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
 ) -> Any:
-    if max_norm is not None or scale_grad_by_freq or weight.ndim != 2 or not _is_index(input):
+    if max_norm is not None or scale_grad_by_freq or weight.ndim != 2 or not is_index(input):
         return NotImplemented
     if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
         return NotImplemented

@@ -9,30 +9,23 @@ import numpy as np
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.frameworks.mindspore import host
+from hyper_parallel.frameworks.mindspore.names.gather import is_index
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.ops import gather, indexing, masks, pointwise, scatter, subscripts
 from hyper_parallel.ops.keys import Dialect
 from hyper_parallel.ops.notation import checked_dim
+from hyper_parallel.tensor.describe import first_shard
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
-from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.tensor.write import assign
 
-_DIALECT = Dialect(FRAMEWORK)
+DIALECT = Dialect(FRAMEWORK)
 _REDUCTIONS = ("none", "add")  # by MindSpore's numbers
-
-
-def _is_index(index: Any) -> bool:
-    return isinstance(index, Tensor) and index.dtype in (ms.int32, ms.int64)
-
-
-def _shard(x: Tensor) -> Tensor:
-    return x._shards[0] if isinstance(x, DTensor) else x
 
 
 def _like(value: Any, x: Tensor) -> Tensor:
     """A number or a list as a tensor of the type and device of `x`."""
-    return ops.cast(_DIALECT.beside(x, np.array(value)), x.dtype)
+    return ops.cast(DIALECT.beside(x, np.array(value)), x.dtype)
 
 
 # MindSpore's own subscripts by tensors are unsound on CPU for some shapes that shards have. These two fold the indexed
@@ -79,7 +72,7 @@ def _index(x: Tensor, indices: tuple[Any, ...]) -> Tensor:
     return FRAMEWORK.local.take(_folded(x, dims, first)[0], positions, first)
 
 
-def _index_put_copy(x: Tensor, indices: tuple[Any, ...], values: Tensor, accumulate: bool) -> Tensor:
+def index_put_copy(x: Tensor, indices: tuple[Any, ...], values: Tensor, accumulate: bool) -> Tensor:
     dims, positions = _positions(x, indices)
     (rows, order), first = _folded(x, dims, 0), indexing.first_picked(dims)
     if not positions.size or not x.size:  # a write that hits nothing still ties `values` to the result
@@ -93,13 +86,13 @@ def _index_put_copy(x: Tensor, indices: tuple[Any, ...], values: Tensor, accumul
 
 @ROUTER.local(scatter.index_put)
 def _index_put(x: Tensor, *arguments: Any) -> Tensor:
-    FRAMEWORK.assign(x, _index_put_copy(x, *arguments))
+    FRAMEWORK.assign(x, index_put_copy(x, *arguments))
     return x
 
 
 @ROUTER.route("__getitem__")
 def _route_get_item(_: Any, x: Tensor, key: Any) -> Any:
-    return subscripts.get_item(_DIALECT, x, key)
+    return subscripts.get_item(DIALECT, x, key)
 
 
 @ROUTER.route("__setitem__")
@@ -107,20 +100,22 @@ def _route_set_item(_: Any, x: Tensor, key: Any, value: Any) -> None:
     if not isinstance(value, Tensor):
         value = _like(value, x)
     value = value if value.dtype == x.dtype else ops.cast(value, x.dtype)
-    if not x.ndim or not any(FRAMEWORK.needs_grad(shard) and host.on_host(shard) for shard in map(_shard, (x, value))):
-        subscripts.set_item(_DIALECT, x, key, value)
+    if not x.ndim or not any(
+        FRAMEWORK.needs_grad(shard) and host.on_host(shard) for shard in map(first_shard, (x, value))
+    ):
+        subscripts.set_item(DIALECT, x, key, value)
         return
     # On CPU, autograd follows neither a write through a view nor one to a tensor that a view was taken from.
-    arguments = (pointwise.clone(x), subscripts.coordinates(_DIALECT, x, key), value, False)
-    result = pointwise.clone(dispatch(scatter.index_put, _index_put_copy, arguments, {}))
+    arguments = (pointwise.clone(x), subscripts.coordinates(DIALECT, x, key), value, False)
+    result = pointwise.clone(dispatch(scatter.index_put, index_put_copy, arguments, {}))
     assign(x, result, "__setitem__")
 
 
 @ROUTER.route("IndexPut")
 def _route_index_put(func: Any, x: Tensor, values: Tensor, indices: Any) -> Any:
-    if values.ndim != 1 or len(indices) != x.ndim or not all(_is_index(each) and each.ndim == 1 for each in indices):
+    if values.ndim != 1 or len(indices) != x.ndim or not all(is_index(each) and each.ndim == 1 for each in indices):
         return NotImplemented
-    return dispatch(scatter.index_put, _index_put_copy, (x, tuple(indices), values, bool(func.attrs["accumulate"])), {})
+    return dispatch(scatter.index_put, index_put_copy, (x, tuple(indices), values, bool(func.attrs["accumulate"])), {})
 
 
 @ROUTER.local(masks.nonzero)
@@ -148,12 +143,12 @@ def _route_nonzero(func: Any, input: Tensor, *, as_tuple: bool = False) -> Any:
     return subscripts.nonzero_columns(input) if as_tuple or func.name == "NonZeroExt" else masks.nonzero(input)
 
 
-@ROUTER.route("Take")
+@ROUTER.route("Take", "DeprecatedTake")
 def _route_take(_: Any, x: Tensor, indices: Tensor, axis: int | None = None, mode: str = "clip") -> Any:
-    if mode != "clip" or not _is_index(indices) or not x.size or not -x.ndim <= (axis or 0) < x.ndim:
+    if mode not in ("clip", "wrap") or not is_index(indices) or not x.size or not -x.ndim <= (axis or 0) < x.ndim:
         return NotImplemented
     size = math.prod(x.shape) if axis is None else x.shape[axis]
-    indices = mint.where(indices < 0, indices + size, indices)
+    indices = indices % size if mode == "wrap" else mint.where(indices < 0, indices + size, indices)
     indices = mint.where(indices < 0, 0, mint.where(indices < size, indices, size - 1))
     return gather.take(x.reshape(-1), indices, 0) if axis is None else gather.take(x, indices, axis)
 
@@ -168,18 +163,22 @@ def _route_one_hot(_: Any, indices: Tensor, depth: int, on_value: Tensor, off_va
     return indexing.one_hot(indices, depth, axis, on_value, off_value)
 
 
+@ROUTER.route("OneHotExt")
+def _route_one_hot_of_all_classes(func: Any, tensor: Tensor, num_classes: int, *settings: Any) -> Any:
+    return _route_one_hot(func, tensor, int(tensor.max()) + 1 if num_classes == -1 else num_classes, *settings)
+
+
 def _update(op: Any, index_place: int) -> Adapter:
     """The adapter of an update whose arguments are in the op's order."""
 
     def adapter(func: Any, *args: Any, **named: Any) -> Any:
-        fits = len(args) > index_place + 1 and _is_index(args[index_place])
+        fits = len(args) > index_place + 1 and is_index(args[index_place])
         return dispatch(op, func, args, named) if fits else NotImplemented
 
     return adapter
 
 
 ROUTER.route("Scatter", "ScatterValue")(_update(scatter.scatter, 2))
-ROUTER.route("ScatterAddExt")(_update(scatter.scatter_add, 2))
 ROUTER.route(*(f"TensorScatter{kind}" for kind in ("Update", "Mul", "Div", "Max", "Min")))(
     _update(scatter.scatter_nd, 1)
 )
@@ -199,7 +198,7 @@ def _route_index_add_copy(func: Any, *args: Any, **named: Any) -> Any:
     return _update(scatter.index_add, 2)(_on_copy(func), *args, **named)
 
 
-@ROUTER.route("IndexAdd", "DeprecatedIndexAdd")
+@ROUTER.route("IndexAdd", "DeprecatedIndexAdd", "InplaceIndexAdd")
 def _route_index_add(
     func: Any,
     x: Tensor,
@@ -211,13 +210,13 @@ def _route_index_add(
 ) -> Any:
     """Unlike its namesake in `mint`, this one overwrites `x`."""
     axis = checked_dim("index_add", func.attrs.get("axis", axis), x.ndim)
-    if not _is_index(indices) or indices.ndim != 1 or not func.attrs.get("check_index_bound", check_index_bound):
+    if not is_index(indices) or indices.ndim != 1 or not func.attrs.get("check_index_bound", check_index_bound):
         return NotImplemented
     if (y.shape, y.dtype) != ((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype):
         return NotImplemented
     indices = mint.where(indices < 0, indices - x.shape[axis], indices)  # out of range, as they are on one device
     arguments = (pointwise.clone(x), (*[None] * axis, indices), y, True)
-    return assign(x, pointwise.clone(dispatch(scatter.index_put, _index_put_copy, arguments, {})), "index_add")
+    return assign(x, pointwise.clone(dispatch(scatter.index_put, index_put_copy, arguments, {})), "index_add")
 
 
 @ROUTER.route("ScatterNd")

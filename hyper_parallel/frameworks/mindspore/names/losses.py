@@ -83,8 +83,33 @@ def _route_smooth_l1_loss(_: Any, x: Any, target: Any, beta: float, reduction: A
 
 
 @ROUTER.local(losses.kl_div)
-def _kl_div(x: Tensor, target: Tensor, reduction: str) -> Tensor:
-    return ops.kl_div(x, target, reduction)
+def _kl_div(x: Tensor, target: Tensor, reduction: str, log_target: bool | None = None) -> Tensor:
+    """Only the form in `mint`, which has no CPU kernel, says whether the target is a logarithm."""
+    if log_target is None:
+        return ops.kl_div(x, target, reduction)
+    if log_target:
+        return _reduced(ops.exp(target) * (target - x), reduction)
+    return _reduced(target * (ops.log(FRAMEWORK.keep(target != 0, target, 1)) - x), reduction)
+
+
+def _reduced(each: Tensor, reduction: str) -> Tensor:
+    return each if reduction == "none" else each.sum() if reduction == "sum" else each.mean()
+
+
+def _serve_by_formula(op: Any, key: str, formula: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """For a loss that has no CPU kernel."""
+    ROUTER.local(op)(lambda x, target, reduction: _reduced(formula(x, target), reduction))
+    ROUTER.route(key)(lambda _, x, target, reduction="mean": op(x, target, _named(reduction)))
+
+
+_serve_by_formula(losses.mse_loss, "MSELossExt", lambda x, target: ops.square(x - target))
+_serve_by_formula(losses.l1_loss, "L1LossExt", lambda x, target: ops.abs(x - target))
+_serve_by_formula(losses.soft_margin_loss, "SoftMarginLoss", lambda x, target: ops.log1p(ops.exp(-x * target)))
+
+
+@ROUTER.route("KLDiv")
+def _route_mint_kl_div(_: Any, x: Any, target: Any, reduction: Any, log_target: bool) -> Any:
+    return losses.kl_div(x, target, _named(reduction), log_target)
 
 
 @ROUTER.route("KLDivLoss")

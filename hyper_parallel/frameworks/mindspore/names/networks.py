@@ -5,10 +5,13 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, ops
 
-from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore import host, private
+from hyper_parallel.frameworks.mindspore.names.copies import retyped
 from hyper_parallel.frameworks.mindspore.names.reductions import dims_of, route_typed
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
-from hyper_parallel.ops import normalization, pointwise, softmax
+from hyper_parallel.ops import gating, normalization, pointwise, softmax
+from hyper_parallel.ops.span import widened
+from hyper_parallel.tensor.describe import first_shard
 
 _NCHW = 0  # how a format reaches the hook
 
@@ -26,9 +29,15 @@ def _route_softmax(_: Any, x: Any, axis: Any = -1) -> Any:
 
 @ROUTER.route("LogSoftmax", "LogSoftmaxExt")
 def _route_log_softmax(_: Any, x: Any, axis: int | None = -1, dtype: Any = None) -> Any:
+    axis = int(x.ndim not in (0, 1, 3)) if axis is None else axis
     if not isinstance(axis, int):
         return NotImplemented
-    return softmax.log_softmax(x if dtype is None else ops.Cast()(x, dtype), axis)
+    return softmax.log_softmax(x if dtype is None else ops.cast(x, retyped(x._shards[0], dtype).dtype), axis)
+
+
+@ROUTER.route("GLU")
+def _route_glu(_: Any, x: Any, axis: int = -1) -> Any:
+    return gating.glu(x, axis)
 
 
 @route_typed("LogSumExp", "DeprecatedLogsumexp")
@@ -62,6 +71,20 @@ def _route_layer_norm_by_shape(
         return NotImplemented
     y, mean, variance = normalization.layer_norm_with_moments(x, tuple(shape), weight, bias, eps)
     return y, mean, pointwise.rsqrt(pointwise.add(variance, eps))
+
+
+@ROUTER.local(normalization.rms_norm_with_scale)
+def _rms_norm(x: Tensor, shape: tuple[int, ...], weight: Tensor, eps: float) -> Any:
+    if not host.on_host(x):
+        return ops.rms_norm(x, weight, eps)
+    wide = widened(FRAMEWORK, x)
+    scale = ops.rsqrt(ops.mean(wide * wide, tuple(range(-len(shape), 0)), True) + eps)
+    return ops.cast(wide * scale * widened(FRAMEWORK, weight), x.dtype), scale
+
+
+@ROUTER.route("RmsNorm")
+def _route_rms_norm(_: Any, x: Any, gamma: Any, epsilon: float = 1e-6) -> Any:
+    return normalization.rms_norm_with_scale(x, gamma.shape, gamma, epsilon)
 
 
 ROUTER.local(normalization.group_norm)(ops.group_norm)
@@ -105,3 +128,15 @@ def _route_batch_norm(
     normalization.track("batch_norm", mean, batch_mean, momentum)
     normalization.track("batch_norm", variance, batch_variance, momentum)
     return y, batch_mean, batch_variance, batch_mean, batch_variance
+
+
+@ROUTER.route("BatchNormExt")
+def _route_mint_batch_norm(func: Any, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    mean, variance, training, momentum, eps = rest
+    if x.ndim < 2 or (not training and (mean is None or variance is None)):
+        return NotImplemented
+    like = widened(FRAMEWORK, FRAMEWORK.full((1,), 0, first_shard(x)))
+    weight = FRAMEWORK.full(x.shape[1:2], 1, like) if weight is None else weight
+    bias = FRAMEWORK.full(x.shape[1:2], 0, like) if bias is None else bias
+    y = _route_batch_norm(func, x, weight, bias, mean, variance, training, eps, momentum, _NCHW)[0]
+    return y, None, None  # its callers drop the statistics

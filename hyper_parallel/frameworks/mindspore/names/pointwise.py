@@ -15,7 +15,7 @@ from hyper_parallel.tensor.dtensor import DTensor
 
 # A row is an op and the primitives that it serves.
 _ANY_ARGUMENTS = """
-    abs Abs; addcdiv Addcdiv AddcdivExt; addcmul Addcmul AddcmulExt; angle Angle; ceil Ceil; complex Complex
+    abs Abs ComplexAbs; addcdiv Addcdiv AddcdivExt; addcmul Addcmul AddcmulExt; angle Angle; ceil Ceil; complex Complex
     clamp ClampScalar ClampTensor; clamp_min ClampMin; floor Floor; floor_divide FloorDiv FloorDivScalar TruncateDiv
     fmax Fmax; fmin Fmin; fmod FmodTensor FmodScalar Mod TruncateMod; frac Frac; gcd Gcd; heaviside Heaviside
     hypot Hypot; lcm Lcm; lerp Lerp LerpScalar; nan_to_num NanToNum; neg Neg; nextafter NextAfter; polar Polar
@@ -190,7 +190,7 @@ def _route_allclose(_: Kernel, input: Tensor, other: Tensor, *args: Any, **kwarg
 
 # Copies, aliases and casts
 
-ROUTER.route("Clone", "Identity")(lambda _, input: pointwise.clone(input))
+ROUTER.route("Clone", "Identity", "TensorMove")(lambda _, input: pointwise.clone(input))
 ROUTER.route("typeof")(lambda func, x: func(x._shards[0]))
 ROUTER.route("StopGradient")(lambda _, input: pointwise.detach(input))
 ROUTER.route("Real", "RealView")(lambda func, input: dispatch(pointwise.real, func, (input,), {}))

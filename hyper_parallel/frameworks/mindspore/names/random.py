@@ -8,7 +8,7 @@ from mindspore import Tensor
 
 from hyper_parallel.frameworks.mindspore.names.copies import retyped
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
-from hyper_parallel.ops import copies, counters, pointwise, random
+from hyper_parallel.ops import copies, counters, pointwise, random, views
 from hyper_parallel.ops.counters import Distribution
 
 
@@ -100,6 +100,14 @@ def _route_dropout(_: Any, x: Any, keep_prob: float = 0.5, seed0: int = 0, seed1
     """The op's own seeds are left aside, since recomputation restores only the generator."""
     noise = random.dropout_noise(x, 1 - keep_prob)
     return random.dropped(x, noise), pointwise.sign(noise)
+
+
+@ROUTER.route("Dropout2D", "Dropout3D")
+def _route_channel_dropout(func: Any, x: Any) -> Any:
+    if x.ndim != int(func.name[-2]) + 2:
+        return NotImplemented
+    noise = random.dropout_noise(x, 1 - func.attrs["keep_prob"], dims=2)
+    return random.dropped(x, noise), views.broadcast_to(pointwise.ne(noise, 0), x.shape)
 
 
 @ROUTER.route("FuncDropoutExt")

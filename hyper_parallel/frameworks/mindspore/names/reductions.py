@@ -10,7 +10,9 @@ from hyper_parallel.base.dtypes import DType
 from hyper_parallel.frameworks.mindspore import host, private
 from hyper_parallel.frameworks.mindspore.primitives import DTYPES
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
-from hyper_parallel.ops import order, pointwise, reductions, statistics
+from hyper_parallel.frameworks.routing import Adapter
+from hyper_parallel.ops import masked_reductions, order, pointwise, reductions, statistics
+from hyper_parallel.tensor.describe import first_shard
 
 _NATIVE_NAMED = {dtype.name: native for native, dtype in DTYPES.items()}
 _result_types: BoundedCache[list[DType]] = BoundedCache(1024)
@@ -29,26 +31,27 @@ def result_types(func: Any, x: Any, *args: Any, **kwargs: Any) -> list[DType]:
     return types
 
 
-def route_typed(*keys: str) -> Callable[[Callable[..., Any]], Any]:
+def typed(adapter: Callable[..., Any]) -> Adapter:
     """Decorator for an adapter that gets the `result_types` in place of the function, and is held to them."""
 
-    def register(adapter: Callable[..., Any]) -> Any:
-        @ROUTER.route(*keys)
-        def typed(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-            for value in (*args, *kwargs.values()):
-                if isinstance(value, Tensor):
-                    return NotImplemented
-            types = result_types(func, x, *args, **kwargs)
-            results = adapter(types, x, *args, **kwargs)
-            if isinstance(results, tuple):
-                return tuple(map(pointwise.cast, results, types))
-            if results is NotImplemented or results._spec.dtype == types[0]:
-                return results
-            return pointwise.cast(results, types[0])
+    def held(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Tensor):
+                return NotImplemented
+        types = result_types(func, x, *args, **kwargs)
+        results = adapter(types, x, *args, **kwargs)
+        if isinstance(results, tuple):
+            return tuple(map(pointwise.cast, results, types))
+        if results is NotImplemented or results._spec.dtype == types[0]:
+            return results
+        return pointwise.cast(results, types[0])
 
-        return adapter
+    return held
 
-    return register
+
+def route_typed(*keys: str) -> Callable[[Callable[..., Any]], Any]:
+    """Decorator: this `typed` adapter serves the primitives named by `keys`."""
+    return lambda adapter: ROUTER.route(*keys)(typed(adapter))
 
 
 def dims_of(axis: Any) -> Any:
@@ -98,8 +101,8 @@ _serve(reductions.mean, "MeanExt", "ReduceMean", "DeprecatedMean")
 _serve(reductions.prod, "ProdExt", "ReduceProd", "DeprecatedProd")
 _serve(reductions.amax, "ReduceMax", "Max")
 _serve(reductions.amin, "ReduceMin", "Min")
-_serve(reductions.any, "ReduceAny", "AnyExt", "Any", "DeprecatedAny")
-_serve(reductions.all, "ReduceAll", "DeprecatedAll")
+_serve(reductions.any, "ReduceAny", "AnyExt", "Any", "DeprecatedAny", "DeprecatedReduceAny")
+_serve(reductions.all, "ReduceAll", "DeprecatedAll", "DeprecatedReduceAll")
 
 
 @route_typed("ReduceSum")
@@ -116,10 +119,18 @@ def _route_sum_by_axis(
 
 
 def _serve_extreme_by_axis(key: str, reduction: Any, with_index: Any) -> None:
-    @route_typed(key)
-    def adapter(types: list[DType], x: Any, axis: Any = None, keepdims: bool = False, **named: Any) -> Any:
-        if named.get("initial") is not None or named.get("where", True) is not True:
+    @ROUTER.route(key)
+    def among_some(func: Any, x: Any, *args: Any, initial: Any = None, where: Any = True, **named: Any) -> Any:
+        if initial is None:
+            return among_all(func, x, *args, **named) if where is True else NotImplemented
+        if named.get("return_indices") or not isinstance(initial, (int, float)):
             return NotImplemented
+        start = FRAMEWORK.full((), initial, first_shard(x))
+        x = x if where is True else masked_reductions.only(x, where, start)
+        return masked_reductions.starting_from(reduction, among_all(func, x, *args, **named), start)
+
+    @typed
+    def among_all(types: list[DType], x: Any, axis: Any = None, keepdims: bool = False, **_: Any) -> Any:
         if not isinstance(axis, int):
             return reduction(x, dims_of(axis), keepdims) if len(types) == 1 else NotImplemented
         pair = with_index(x, axis, keepdims)
@@ -149,6 +160,11 @@ def _route_lp_norm(func: Any, x: Any) -> Any:
     return reductions.norm(x, primitive.p, dims_of(primitive.axis), primitive.keep_dims)
 
 
+@ROUTER.route("LpNormV2")
+def _route_norm_of_any_order(_: Any, x: Any, p: float, dim: Any, keepdim: bool, epsilon: float) -> Any:
+    return NotImplemented if epsilon else reductions.norm(x, p, dims_of(dim), keepdim)
+
+
 @ROUTER.route("LinalgVectorNorm")
 def _route_vector_norm(
     _: Any, x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
@@ -175,6 +191,17 @@ def _std(x: Tensor, dims: Any, keepdim: bool, correction: int) -> Tensor:
 @ROUTER.local(statistics.std_mean)
 def _std_mean(x: Tensor, dims: Any, keepdim: bool, correction: int) -> Any:
     return ops.std_mean(x, dims, correction, keepdim)
+
+
+@ROUTER.local(statistics.var_mean)
+def _var_mean(x: Tensor, dims: Any, keepdim: bool, correction: int) -> Any:
+    return _var(x, dims, keepdim, correction), ops.mean(x, dims, keepdim)
+
+
+@ROUTER.route("VarMean", "StdMean")
+def _route_spread_and_mean(func: Any, x: Any, dim: Any = None, correction: int = 1, keepdim: bool = False) -> Any:
+    op = statistics.var_mean if func.name == "VarMean" else statistics.std_mean
+    return op(x, dims_of(dim), keepdim, correction) if correction in (0, 1) else NotImplemented
 
 
 @route_typed("ReduceStd")

@@ -1,5 +1,6 @@
 """Matrix products in NumPy."""
 
+import string
 from typing import Any
 
 import numpy as np
@@ -62,8 +63,17 @@ ROUTER.local(contractions.einsum)(np.einsum)
 ROUTER.local(contractions.einsum_view)(np.einsum)
 
 
+_LETTERS: dict[Any, str] = {**dict(enumerate(string.ascii_uppercase + string.ascii_lowercase)), ...: "..."}
+
+
+def _term(labels: Any) -> str:
+    return "".join(_LETTERS.get(label, "?") for label in labels)
+
+
 @ROUTER.route(np.einsum)
 def _route_einsum(_: Any, equation: Any, *operands: Any, optimize: Any = False, out: None = None) -> Any:
-    if not isinstance(equation, str):
-        return NotImplemented
+    if not isinstance(equation, str):  # each operand is followed by its labels as numbers, and the result's come last
+        given = (equation, *operands)
+        equation = ",".join(map(_term, given[1::2])) + (f"->{_term(given[-1])}" if len(given) % 2 else "")
+        operands = given[:-1:2]
     return contractions.einsum_for(equation)(equation, *_arrays(*operands), optimize=optimize)

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.frameworks.numpy.names.pointwise import as_tensor
 from hyper_parallel.frameworks.numpy.tensor import FRAMEWORK, ROUTER
-from hyper_parallel.ops import indexing, masks, pointwise, scatter, subscripts
+from hyper_parallel.ops import indexing, masks, pointwise, scatter, slicing, subscripts
 from hyper_parallel.ops.keys import Dialect
+from hyper_parallel.ops.notation import checked_dim
 from hyper_parallel.tensor.dispatch import dispatch
 from hyper_parallel.tensor.dtensor import DTensor
 
@@ -102,3 +104,22 @@ def _route_argwhere(_: Any, a: Any) -> Any:
 @ROUTER.route(np.flatnonzero)
 def _route_flatnonzero(_: Any, a: Any) -> Any:
     return subscripts.nonzero_columns(a.reshape(-1))[0]
+
+
+@ROUTER.route(np.compress)
+def _route_compress(_: Any, condition: Any, a: Any, axis: int | None = None, out: None = None) -> Any:
+    condition, a = as_tensor(condition), as_tensor(a)
+    a, dim = (a.reshape(-1), 0) if axis is None else (a, checked_dim("compress", axis, a.ndim))
+    if out is not None or condition.ndim != 1 or len(condition) > a.shape[dim]:
+        return NotImplemented
+    return masks.masked_select(slicing.narrow(a, dim, 0, len(condition)), condition.astype(bool, copy=False), dim)
+
+
+@ROUTER.route("compress")
+def _route_compress_method(func: Any, a: Any, condition: Any, axis: int | None = None, out: None = None) -> Any:
+    return _route_compress(func, condition, a, axis, out)
+
+
+@ROUTER.route(np.extract)
+def _route_extract(func: Any, condition: Any, arr: Any) -> Any:
+    return _route_compress(func, as_tensor(condition).reshape(-1), arr)

@@ -45,7 +45,7 @@ _SYNONYMS: dict[str, tuple[Any, ...]] = {
     "deg2rad": (np.radians,),
     "isreal": (np.iscomplex,),
     "rad2deg": (np.degrees,),
-    "round": (np.around, np.rint, "round"),
+    "round": (np.around, np.rint, "round", *filter(None, [vars(np).get("round_")])),
     "trunc": (np.fix,),
 }
 _NOT_ARRAYS = (DTensor, np.ndarray, np.generic, int, float, complex, str, type, np.dtype, type(None))

@@ -45,6 +45,7 @@ def _route_roll(_: Any, a: Any, shift: Any, axis: Any = None) -> Any:
 
 @ROUTER.route(np.tril, np.triu)
 def _route_triangle(func: Any, m: Any, k: int = 0) -> Any:
+    m = np.broadcast_to(m, m.shape * 2) if m.ndim == 1 else m
     return reordering.tril(m, k) if func is np.tril else reordering.triu(m, k)
 
 

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.base.dtypes import dtype_named
+from hyper_parallel.frameworks.numpy.names.pointwise import as_tensor
 from hyper_parallel.frameworks.numpy.tensor import ROUTER
-from hyper_parallel.ops import order, pointwise, reductions, scans, statistics
+from hyper_parallel.ops import masked_reductions, order, pointwise, reductions, scans, statistics
+from hyper_parallel.tensor.dtensor import DTensor
 from hyper_parallel.tensor.write import assign
 
 _FLOAT64 = dtype_named("float64")
+_NEUTRAL = {reductions.sum: 0, reductions.nansum: 0, reductions.prod: 1, reductions.any: 0, reductions.all: 1}
 
 
 def _name(dtype: Any) -> str | None:
@@ -22,18 +25,40 @@ def _inexact(a: Any) -> Any:
     return pointwise.cast(a, _FLOAT64) if a.dtype.kind in "biu" else a
 
 
+def _mask(where: Any) -> Any:
+    return where if isinstance(where, (DTensor, np.ndarray)) else np.asarray(where, bool)
+
+
+def _among(op: Any, a: Any, *args: Any, where: Any = True, initial: Any = None, **others: Any) -> Any:
+    """``op(a, *args)`` over the elements that `where` selects, starting from `initial`."""
+    if where is True and initial is None and not others:
+        return op(a, *args)
+    a = as_tensor(a)
+    if op is reductions.mean and initial is None and not others:
+        return masked_reductions.mean(a, _mask(where), *args)
+    neutral = _NEUTRAL.get(op, initial)
+    if others or op not in masked_reductions.COMBINING or neutral is None or not np.isscalar(initial or 0):
+        return NotImplemented
+    if where is not True:
+        a = masked_reductions.only(a, _mask(where), np.asarray(neutral, a.dtype))
+    result = op(a, *args)
+    return result if initial is None else masked_reductions.starting_from(op, result, np.asarray(initial, result.dtype))
+
+
 def _serve_accumulation(op: Any, function: Callable[..., Any], *keys: Any) -> None:
     @ROUTER.local(op)
     def local(x: Any, dims: Any, keepdim: bool = False, dtype: str | None = None) -> Any:
         return function(x, dims, dtype, keepdims=keepdim)
 
     @ROUTER.route(function, *keys)
-    def adapter(_: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False) -> Any:
+    def adapter(
+        _: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, **among: Any
+    ) -> Any:
         if out is not None:
             return NotImplemented
         if op is reductions.mean and dtype is None and a.dtype.kind in "biu":
             dtype = np.float64
-        return op(a, axis, keepdims, _name(dtype))
+        return _among(op, a, axis, keepdims, _name(dtype), **among)
 
 
 def _serve_reduction(op: Any, function: Callable[..., Any], *keys: Any) -> None:
@@ -42,8 +67,10 @@ def _serve_reduction(op: Any, function: Callable[..., Any], *keys: Any) -> None:
         return np.asarray(function(x, dims, keepdims=keepdim))
 
     @ROUTER.route(function, *keys)
-    def adapter(_: Any, a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Any:
-        return op(a, axis, keepdims) if out is None else NotImplemented
+    def adapter(_: Any, a: Any, axis: Any = None, out: None = None, keepdims: bool = False, **among: Any) -> Any:
+        if out is not None:
+            return NotImplemented
+        return _among(op, a, axis, keepdims, **among)
 
 
 def _serve_spread(op: Any, function: Callable[..., Any]) -> None:
@@ -53,13 +80,25 @@ def _serve_spread(op: Any, function: Callable[..., Any]) -> None:
 
     @ROUTER.route(function, function.__name__)
     def adapter(
-        _: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+        _: Any,
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
     ) -> Any:
         if out is not None or (dtype is not None and "c" in (a.dtype.kind, np.dtype(dtype).kind)):
             return NotImplemented
         if dtype is not None and not np.can_cast(_inexact(a).dtype, dtype):
             return NotImplemented
-        return op(_inexact(a) if dtype is None else a.astype(dtype), axis, keepdims, ddof)
+        a = _inexact(a) if dtype is None else a.astype(dtype)
+        if where is True:
+            return op(a, axis, keepdims, ddof)
+        variance = masked_reductions.variance(a, _mask(where), axis, keepdims, ddof)
+        return variance if op is statistics.var else pointwise.sqrt(variance)
 
 
 def _serve_scan(op: Any, function: Callable[..., Any], ufunc: np.ufunc) -> None:
@@ -80,10 +119,15 @@ def _flat(a: Any) -> Any:
     return a if a.ndim == 1 else a.reshape(-1)
 
 
-def _route_reduce(op: Any, _: Any, array: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False) -> Any:
-    if isinstance(op, reductions.Accumulation):
-        return op(array, axis, keepdims, _name(dtype))
-    return op(array, axis, keepdims) if dtype is None else NotImplemented
+def _route_reduce(
+    op: Any, _: Any, array: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False, **among: Any
+) -> Any:
+    accumulates = isinstance(op, reductions.Accumulation)
+    if dtype is not None and not accumulates:
+        return NotImplemented
+    result = _among(op, array, axis, keepdims, *[_name(dtype)] * accumulates, **among)
+    # The methods of a plain array come here for a distributed mask, and take any other result for a scalar.
+    return result.full_tensor() if isinstance(result, DTensor) and not isinstance(array, DTensor) else result
 
 
 _serve_accumulation(reductions.sum, np.sum, "sum")
@@ -141,8 +185,10 @@ def _vector_norm(x: Any, dims: Any, keepdim: bool, p: str) -> Any:
 @ROUTER.route(np.linalg.norm)
 def _route_norm(_: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     dims = x.ndim if axis is None else np.size(axis)
-    if (ord is None and (axis is None or dims in (1, 2))) or (ord == "fro" and dims == 2):
+    if ord is None and (axis is None or dims in (1, 2)):
         return reductions.norm(_inexact(x), 2, axis, keepdims)
+    if dims == 2:
+        return reductions.matrix_norm(_inexact(x), ord, (0, 1) if axis is None else axis, keepdims)
     return (
         reductions.norm(_inexact(x), ord, axis, keepdims) if dims == 1 and not isinstance(ord, str) else NotImplemented
     )
@@ -151,6 +197,11 @@ def _route_norm(_: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: boo
 @ROUTER.route(*filter(None, [getattr(np.linalg, "vector_norm", None)]))
 def _route_vector_norm(_: Any, x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
     return reductions.norm(_inexact(x), ord, axis, keepdims)
+
+
+@ROUTER.route(*filter(None, [getattr(np.linalg, "matrix_norm", None)]))
+def _route_matrix_norm(_: Any, x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    return reductions.matrix_norm(_inexact(x), ord, (-2, -1), keepdims)
 
 
 ROUTER.local(order.sort_values)(np.sort)

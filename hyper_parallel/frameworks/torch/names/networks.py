@@ -12,7 +12,7 @@ from torch import Tensor
 from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.frameworks.torch.names.reductions import both_forms
 from hyper_parallel.frameworks.torch.tensor import ROUTER
-from hyper_parallel.ops import losses, normalization, softmax
+from hyper_parallel.ops import gating, losses, normalization, softmax
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -44,6 +44,11 @@ for _op, _layers in ((softmax.softmax, [F.softmax, F.softmin]), (softmax.log_sof
     ROUTER.local(_op)(getattr(torch, _name))
     ROUTER.route(*both_forms(_name), getattr(torch.special, _name))(functools.partial(_route_softmax, _op))
     ROUTER.route(*_layers)(functools.partial(_route_layer_softmax, _op))
+
+
+@ROUTER.route(F.glu)
+def _route_glu(_: Any, input: Tensor, dim: int = -1) -> Any:
+    return gating.glu(input, dim)
 
 
 # Normalization layers

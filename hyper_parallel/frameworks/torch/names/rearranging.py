@@ -65,8 +65,10 @@ def _route_repeat(_: Any, input: Tensor, *counts: Any, repeats: Any = None) -> A
 
 @ROUTER.route(torch.repeat_interleave, Tensor.repeat_interleave)
 def _route_repeat_interleave(
-    _: Any, input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None
+    _: Any, input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Any:
+    if repeats is None and input.ndim == 1:  # the counts alone, of the numbers from 0 up
+        input, repeats = torch.arange(len(input), dtype=input.dtype, device=input.device), input
     result = repeating.repeat_interleave(input, repeats, dim)
     return result if output_size in (None, result.shape[dim or 0]) else NotImplemented
 

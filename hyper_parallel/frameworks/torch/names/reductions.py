@@ -136,12 +136,23 @@ def _route_vector_norm(
 ) -> Any:
     if not isinstance(ord, (int, float)):
         return NotImplemented
-    if dtype is not None:
-        kinds = [(each.is_floating_point, each.is_complex) for each in (x.dtype, dtype)]
-        if kinds[0] != kinds[1] or torch.promote_types(x.dtype, dtype) != dtype:
-            raise ArgumentError(f"vector_norm cannot compute {x.dtype} in {dtype}. Use a wider type of the same kind.")
-        x = x.to(dtype)
-    return reductions.norm(x, ord, _dims(dim), keepdim)
+    return reductions.norm(_widened(x, dtype), ord, _dims(dim), keepdim)
+
+
+@ROUTER.route(torch.linalg.matrix_norm)
+def _route_matrix_norm(
+    _: Any, input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    return reductions.matrix_norm(_widened(input, dtype), ord, dim, keepdim) if input.numel() else NotImplemented
+
+
+def _widened(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype is None:
+        return x
+    kinds = [(each.is_floating_point, each.is_complex) for each in (x.dtype, dtype)]
+    if kinds[0] != kinds[1] or torch.promote_types(x.dtype, dtype) != dtype:
+        raise ArgumentError(f"A norm cannot compute {x.dtype} in {dtype}. Use a wider type of the same kind.")
+    return x.to(dtype)
 
 
 @ROUTER.route(*both_forms("norm"))
@@ -164,8 +175,10 @@ def _route_linalg_norm(
     func: Any, input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
     dims = len(checked_dims("norm", dim, input.ndim))
-    if (ord is None and (dim is None or dims in (1, 2))) or (ord == "fro" and dims == 2):
+    if ord is None and (dim is None or dims in (1, 2)):
         return _route_vector_norm(func, input, 2, dim, keepdim, dtype=dtype)
+    if dims == 2:
+        return _route_matrix_norm(func, input, ord, (0, 1) if dim is None else dim, keepdim, dtype=dtype)
     return _route_vector_norm(func, input, ord, dim, keepdim, dtype=dtype) if dims == 1 else NotImplemented
 
 

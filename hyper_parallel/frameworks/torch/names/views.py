@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hyper_parallel.frameworks.torch.tensor import ROUTER
 from hyper_parallel.ops import views
-from hyper_parallel.ops.aliasing import unpacked
+from hyper_parallel.ops.aliasing import become, unpacked
 
 for _op in (views.reshape, views.view, views.reshape_copy):
     ROUTER.local(_op)(torch.reshape)
@@ -158,3 +158,11 @@ def _route_view_as_real(_: Any, input: Tensor) -> Any:
 @ROUTER.route(torch.view_as_complex)
 def _route_view_as_complex(_: Any, input: Tensor) -> Any:
     return views.view_as_complex(input)
+
+
+@ROUTER.route(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.t_, Tensor.transpose_, Tensor.swapdims_, Tensor.swapaxes_)
+def _route_view_in_place(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    if input.requires_grad and (input.is_leaf or not torch.is_grad_enabled()):
+        return NotImplemented  # its shards must stay the ones that autograd knows
+    view = getattr(input, func.__name__[:-1])(*args, **kwargs)
+    return become(input, view) if view._storage is input._storage else NotImplemented
