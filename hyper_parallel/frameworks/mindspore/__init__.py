@@ -10,10 +10,11 @@ from hyper_parallel.frameworks.mindspore import (
     operators,
     parameter,
     replaced,
+    runtime,
 )
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK
 
-for _module in (guards, parameter, compiled, gradients, custom_backward, clipping, replaced):
+for _module in (runtime, guards, parameter, compiled, gradients, custom_backward, clipping, replaced):
     _module.install()
 import_all(f"{__name__}.names")
 operators.install()

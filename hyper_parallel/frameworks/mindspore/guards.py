@@ -4,8 +4,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import mindspore as ms
-
 from hyper_parallel.frameworks.mindspore import private
 from hyper_parallel.frameworks.mindspore.calls import function_for, legacy_function_for
 from hyper_parallel.frameworks.mindspore.tensor import ROUTER, intercept, set_item, value_of
@@ -60,9 +58,6 @@ def _assign_value(original: Original, x: Any, value: Any) -> Any:
 
 
 def install() -> None:
-    if ms.get_context("device_target") == "CPU":
-        # Asynchronous launch reports a kernel's error in some later op, and is far slower around collectives.
-        ms.runtime.launch_blocking()
     private.catch_plain_operands(intercept, holds_dtensor)
     private.around("legacy op", _legacy_op)
     private.around("getitem", _get_item)

@@ -41,6 +41,12 @@ def _is_buffer(x: Array) -> bool:
     return host.on_host(x) and not private.is_tracked(x)
 
 
+@functools.cache
+def _widens(source: Any, target: Any) -> bool:
+    """Whether NumPy has both element types, and deems that the second holds every value of the first."""
+    return ms.bfloat16 not in (source, target) and np.can_cast(host.value_type(source), host.value_type(target))
+
+
 def _on(device: str, x: Array) -> Array:
     return x if x.device == device else x.to(device)
 
@@ -110,7 +116,11 @@ class MindSporePrimitives(Framework):
 
     def cast(self, x: Array, dtype: DType) -> Array:
         native = NATIVE_DTYPES[dtype]
-        return x if x.dtype == native else ops.cast(x, native)
+        if x.dtype == native:
+            return x
+        if _is_buffer(x) and _widens(x.dtype, native):  # the CPU kernel takes over a millisecond to set up
+            return Tensor.from_numpy(self.to_numpy(x).astype(host.value_type(native), order="C"))
+        return ops.cast(x, native)
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         shape = tuple(shape)

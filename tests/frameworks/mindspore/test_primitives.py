@@ -150,3 +150,13 @@ def test_unsupported_versions_are_named(mindspore, numpy, message):
 
     with pytest.raises(ImportError, match=message):
         check_versions(mindspore, numpy)
+
+
+@pytest.mark.parametrize("source", DTYPES)
+def test_a_cast_gives_what_the_kernel_gives(source):
+    xp = framework_named("mindspore")
+    for x in (make([[0, 1, 2.5], [7.9, 100, 0.1]], source).T, make(3, source)):
+        for target in DTYPES:
+            found, wanted = xp.cast(x, dtype_named(target)), x.astype(getattr(ms, target))
+            assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
+            assert np.array_equal(values(found), values(wanted))
