@@ -10,6 +10,7 @@ demo: $(VENV)/.demo  ## Run distilgpt2 sharded on MindSpore; pass flags with ARG
 	$(BIN)/hyper-parallel demo $(ARGS)
 
 test: lint  ## Lint, then run the tests under the coverage gate
+	$(BIN)/python -m compileall -q hyper_parallel tests/support  # or each rank may compile them anew
 	$(COVERAGE) erase
 	$(COVERAGE) run -m pytest -n 2 --dist loadfile -q
 	$(COVERAGE) combine -q

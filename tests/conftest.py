@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -6,6 +7,8 @@ import pytest
 
 from hyper_parallel.tensor import fallback, registry
 from tests.support.frameworks import FRAMEWORKS, Tensors
+
+gc.set_threshold(100_000)  # a full collection walks the millions of objects that the frameworks load
 
 
 @pytest.fixture(autouse=True)

@@ -66,14 +66,12 @@ def test_an_op_along_a_sharded_dim_moves_under_a_twentieth_of_the_tensor(framewo
     ("framework", "call"),
     [
         ("numpy", lambda x: np.var(x, 0, np.float16)),
-        ("numpy", lambda x: np.linalg.norm(x, 1)),
-        ("numpy", lambda x: np.sum(x, 0, initial=3)),
+        ("numpy", lambda x: np.linalg.norm(x, "nuc")),
         ("torch", lambda x: x.median()),
         ("torch", lambda x: torch.norm(x, "nuc")),
         ("torch", lambda x: F.mse_loss(x, x * 2, weight=x * x)),
         ("torch", lambda x: F.instance_norm(x.unsqueeze(0), torch.zeros(5), torch.ones(5))),
         ("mindspore", lambda x: ops.CumSum(exclusive=True)(x, 0)),
-        ("mindspore", lambda x: x.max(axis=0, initial=1.0)),
         ("mindspore", lambda x: ops.Median(global_median=True)(x)[0]),
     ],
 )

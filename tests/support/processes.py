@@ -14,6 +14,7 @@
 """
 
 import contextlib
+import gc
 import importlib.util
 import os
 import pickle
@@ -197,6 +198,7 @@ def _run_rank(path, job, folder, *indices):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # as in conftest.py
     if sys.argv[1] == "torchrun":
         _torchrun_on_loopback(sys.argv[2:])
     else:

@@ -132,9 +132,10 @@ def test_the_fallback_returns_every_output_and_carries_writes_back():
     for ours, theirs in zip(found, ops.svd(ms.Tensor(square))):
         assert np.array_equal(to_numpy(ours), theirs.asnumpy())
     x, plain = ms.Parameter(distributed()), ms.Parameter(ms.Tensor(DATA))
-    with pytest.warns(hp.FallbackWarning, match="ScatterNdMul"):
+    with pytest.warns(hp.FallbackWarning, match="ApplyProximalGradientDescent"):
         for each in (x, plain):
-            ops.ScatterNdMul()(each, ms.Tensor([[4], [0]]), ms.Tensor(DATA[:2]))
+            ops.ApplyProximalGradientDescent()(each, 0.1, 0.2, 0.3, ms.Tensor(DATA))
+    assert not np.array_equal(plain.asnumpy(), DATA)
     assert np.array_equal(x.asnumpy(), plain.asnumpy())
 
 
