@@ -7,8 +7,19 @@ import pytest
 
 from hyper_parallel.tensor import fallback, registry
 from tests.support.frameworks import FRAMEWORKS, Tensors
+from tests.support.processes import JOB_SECONDS
 
 gc.set_threshold(100_000)  # a full collection walks the millions of objects that the frameworks load
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes all tests on real ranks, since they share jobs. The others are dealt out by file."""
+    for item in items:
+        on_ranks = item.get_closest_marker("processes")
+        item.add_marker(pytest.mark.xdist_group("processes" if on_ranks else item.nodeid.partition("::")[0]))
+        if on_ranks:
+            item.add_marker(pytest.mark.timeout(2 * JOB_SECONDS))
 
 
 @pytest.fixture(autouse=True)

@@ -83,6 +83,7 @@ class GPT2(nn.Cell):
         self.dropout = nn.Dropout(p=config.embedding_dropout)
         self.h = nn.CellList([Block(config) for _ in range(config.layers)])
         self.ln_f = nn.LayerNorm((config.width,), epsilon=config.epsilon)
+        self.unembed = ops.MatMul(transpose_b=True)  # on CPU, `ops.dense` takes a hundred times as long
 
     def construct(self, ids: Tensor, past: list[Memory] | None = None) -> tuple[Tensor, list[Memory]]:
         """The logits, and what to pass as `past` with the tokens that follow."""
@@ -93,7 +94,7 @@ class GPT2(nn.Cell):
         for number, block in enumerate(self.h):
             x, memory = block(x, future, past[number] if past else None)
             memories.append(memory)
-        logits = ops.dense(self.ln_f(x).reshape(batch * length, -1), self.wte.embedding_table)
+        logits = self.unembed(self.ln_f(x).reshape(batch * length, -1), self.wte.embedding_table)
         return logits.reshape(batch, length, -1), memories
 
     def loss(self, ids: Tensor) -> Tensor:

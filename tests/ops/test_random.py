@@ -221,7 +221,7 @@ def test_bad_seeds_and_states_are_named(call, error, message):
         call()
 
 
-RANKS = Ranks(2, "mpiexec")
+RANKS = Ranks(2, "mpiexec", alone=True)  # no other test may have seeded them
 
 
 def drawn_after(seed):

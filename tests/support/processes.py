@@ -2,7 +2,7 @@
 
     RANKS = Ranks(4, "mpiexec")
 
-    @RANKS.test                       # runs on every rank; all tests of RANKS share one launch
+    @RANKS.test                       # runs on every rank
     def test_sum(): ...
 
     @RANKS.test_each(["numpy", "torch"])
@@ -14,6 +14,7 @@
 """
 
 import contextlib
+import functools
 import gc
 import importlib.util
 import os
@@ -30,6 +31,8 @@ from typing import NamedTuple
 import pytest
 
 ROOT = Path(__file__).parents[2]
+JOB_SECONDS = 1200
+_JOBS = {}
 _THIS = ["-m", "tests.support.processes"]
 
 
@@ -103,23 +106,23 @@ def _torchrun_on_loopback(arguments):
 
 
 class Ranks:
-    """Functions that run one after another in a single job, which starts when the first result is asked for.
+    """Functions that run one after another in a job, which starts when the first result is asked for.
 
-    Create it at the top level of a test module. A function that fails ends the job, and a new one runs the rest.
+    Create it at the top level of a test module. Starting ranks costs more than most tests do, so all modules that ask
+    for the same ranks, launcher and variables share one job, unless `alone` is set.
     """
 
-    def __init__(self, ranks, launcher="mpiexec", env=None, timeout=300):
-        self.ranks, self.launcher, self.env, self.timeout = ranks, launcher, env, timeout
+    def __init__(self, ranks, launcher="mpiexec", env=None, alone=False):
         module = sys._getframe(1).f_globals
         self._id = (module["__file__"], len(module.setdefault("_jobs", [])))
         module["_jobs"].append(self)
-        self._calls, self._results, self._failures = [], {}, {}
+        key = self._id if alone else (ranks, launcher, *sorted((env or {}).items()))
+        self._job, self._calls = _JOBS.setdefault(key, _Job(ranks, launcher, env)), []
 
     def add(self, function, *args):
         """Have each rank call ``function(*args)``. Returns a function that gives the results, by rank."""
-        index = len(self._calls)
         self._calls.append((function, args))
-        return lambda: self._result(index)
+        return self._job.add((*self._id, len(self._calls) - 1))
 
     def test(self, function):
         """Make a test that passes if `function` returns on every rank."""
@@ -154,31 +157,52 @@ class Ranks:
 
         return decorate
 
-    def _result(self, index):
-        while index not in self._results and index not in self._failures:
-            self._launch([i for i in range(len(self._calls)) if i not in self._results and i not in self._failures])
-        if index in self._failures:
-            pytest.fail(self._failures[index], pytrace=False)
-        return self._results[index]
 
-    def _launch(self, indices):
+class _Job:
+    """A function that fails ends the launch, and a new one runs the rest."""
+
+    def __init__(self, ranks, launcher, env):
+        self.ranks, self.launcher, self.env = ranks, launcher, env
+        self._waiting, self._results, self._failures = [], {}, {}
+
+    def add(self, call):
+        """`call` is a module's path, the number of its `Ranks`, and the number of a function there."""
+        self._waiting.append(call)
+        return lambda: self._result(call)
+
+    def _result(self, call):
+        while call in self._waiting:
+            self._launch(self._waiting)
+            self._waiting = [each for each in self._waiting if each not in self._results and each not in self._failures]
+        if call in self._failures:
+            pytest.fail(self._failures[call], pytrace=False)
+        return self._results[call]
+
+    def _launch(self, calls):
         with tempfile.TemporaryDirectory() as folder:
-            arguments = [*_THIS, "rank", *self._id, folder, *indices]
+            Path(folder, "calls").write_bytes(pickle.dumps(calls))
             try:
-                status, output = run_script(self.ranks, arguments, self.launcher, self.env, self.timeout)
+                status, output = run_script(self.ranks, [*_THIS, "rank", folder], self.launcher, self.env, JOB_SECONDS)
             except AssertionError as timeout:
                 status, output = None, str(timeout)
             report = f"{self.launcher} ended with status {status}:\n{output}"
-            for index in indices:
+            for index, call in enumerate(calls):
                 files = [Path(folder, f"{index}-{rank}") for rank in range(self.ranks)]
-                if not all(file.exists() for file in files) or (status != 0 and index == indices[-1]):
-                    started = Path(folder, "started").exists()
-                    self._failures.update(dict.fromkeys([index] if started else indices, report))
+                if not all(file.exists() for file in files) or (status != 0 and call == calls[-1]):
+                    self._failures.update(dict.fromkeys([call] if Path(folder, "started").exists() else calls, report))
                     return
-                self._results[index] = [pickle.loads(file.read_bytes()) for file in files]
+                self._results[call] = [pickle.loads(file.read_bytes()) for file in files]
 
 
-def _run_rank(path, job, folder, *indices):
+@functools.cache
+def _test_module(path):
+    spec = importlib.util.spec_from_file_location("_".join(Path(path).with_suffix("").parts[-3:]), path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _run_rank(folder):
     import hyper_parallel as hp
     from hyper_parallel.tensor.communicate import share_values
     from hyper_parallel.tensor.strict import Why
@@ -186,13 +210,10 @@ def _run_rank(path, job, folder, *indices):
 
     warnings.simplefilter("error", hp.FallbackWarning)
     transport = current_transport()
-    spec = importlib.util.spec_from_file_location("tests_on_a_rank", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    calls = module._jobs[int(job)]._calls
+    wanted = pickle.loads(Path(folder, "calls").read_bytes())
+    calls = [_test_module(path)._jobs[job]._calls[index] for path, job, index in wanted]
     Path(folder, "started").touch()
-    for index in indices:
-        function, args = calls[int(index)]
+    for index, (function, args) in enumerate(calls):
         Path(folder, f"{index}-{transport.rank}").write_bytes(pickle.dumps(function(*args)))
         share_values(tuple(range(transport.world_size)), None, Why("the end of a test", "ranks keep in step"))
 

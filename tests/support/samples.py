@@ -3,6 +3,7 @@
 A test file lists its samples as SAMPLES and ends with ``test_matches_one_device = verified(SAMPLES)``.
 """
 
+import math
 import os
 import zlib
 
@@ -15,6 +16,7 @@ from hyper_parallel.tensor.describe import is_tensor
 from tests.support.frameworks import FRAMEWORKS, Tensors
 
 EXHAUSTIVE = os.environ.get("HYPER_PARALLEL_EXHAUSTIVE") == "1"
+_SHARES = {"mindspore": 0.6}  # of a sample's cases, since each of its CPU kernels takes 100 µs or more to launch
 
 
 class Sample:
@@ -42,7 +44,7 @@ def verified(samples):
         args = tree.map_leaves(make, sample.args, lambda value: isinstance(value, np.ndarray))
         sample.calls[framework](*tree.map_leaves(make.xp.clone, args, is_tensor))  # one device must accept it
         seed = zlib.crc32(f"{sample.op}{sample.note}{framework}".encode())
-        limit = None if EXHAUSTIVE else sample.limit
+        limit = None if EXHAUSTIVE else math.ceil(sample.limit * _SHARES.get(framework, 1))
         report = hp.verify(sample.calls[framework], *args, limit=limit, seed=seed, **sample.options)
         assert report.cases > 0
         assert not report.fallbacks

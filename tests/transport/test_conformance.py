@@ -17,7 +17,7 @@ from tests.support.conformance import CHECKS, EXHAUSTIVE, check_beyond_2_gib, ch
 from tests.support.frameworks import FRAMEWORKS
 from tests.support.processes import Ranks
 
-MPI, GLOO, MCCL = Ranks(4, "mpiexec", timeout=550), Ranks(4, "torchrun", timeout=550), Ranks(4, "msrun", timeout=550)
+MPI, GLOO, MCCL = Ranks(4, "mpiexec"), Ranks(4, "torchrun"), Ranks(4, "msrun")
 JOBS = {"mpi": MPI, "gloo": GLOO, "mccl": MCCL}
 
 
@@ -132,7 +132,7 @@ def test_ranks_listen_on_loopback_only(result):
 
 # The same suite on devices
 
-NCCL, MS_NCCL, HCCL, MS_HCCL = Ranks(4, "torchrun"), Ranks(4, "msrun"), Ranks(4, "torchrun"), Ranks(4, "msrun")
+NCCL, MS_NCCL, HCCL, MS_HCCL = [Ranks(4, launcher, alone=True) for launcher in ("torchrun", "msrun") * 2]
 _LISTINGS = {"cuda": (["nvidia-smi", "-L"], r"^GPU \d"), "npu": (["npu-smi", "info", "-l"], r"NPU ID")}
 
 
