@@ -151,9 +151,9 @@ class Framework(abc.ABC):
     def keep(self, mask: Array | bool, x: Array, fill: complex) -> Array:
         """`x` where `mask` holds and `fill` elsewhere, in the type of `x` and still connected to it for autograd."""
 
-    def keep_own(self, mask: Array, x: Array, fill: complex) -> Array:
-        """`keep` for a kernel's fresh result, which may be overwritten to save a buffer."""
-        return self.keep(mask, x, fill)
+    def keep_as_term(self, mask: Array, x: Array) -> Array:
+        """`keep` with the identity of a sum, for a kernel's fresh result, which may be overwritten to save a buffer."""
+        return self.keep(mask, x, self.dtype(x).identity("sum"))
 
     @abc.abstractmethod
     def reduce_first(self, x: Array, reduction: str) -> Array:

@@ -45,7 +45,7 @@ def only_owned(xp: Framework, rows: Array, owned: Array, first_dim: int) -> Arra
     """
     shape = (*[1] * first_dim, *owned.shape)
     mask = xp.reshape(owned, (*shape, *[1] * (len(rows.shape) - len(shape))))
-    return xp.keep_own(mask, rows, xp.dtype(rows).identity("sum"))
+    return xp.keep_as_term(mask, rows)
 
 
 @contextlib.contextmanager

@@ -147,10 +147,13 @@ class TorchPrimitives(Framework):
             mask = torch.tensor(mask, device=x.device)
         return torch.where(mask, x, x.new_full((), fill))
 
-    def keep_own(self, mask: Array, x: Array, fill: complex) -> Array:
+    def keep_as_term(self, mask: Array, x: Array) -> Array:
         if x.requires_grad or x.dtype != torch.float32 or x._is_view() or x.is_inference() or not x.ndim:
-            return self.keep(mask, x, fill)  # a view may be of the table, and inference mode does not tell
-        return x.masked_fill_(~mask, fill)
+            return super().keep_as_term(mask, x)  # a view may be of the table, and inference mode does not tell
+        # The bits of -0.0 are those of the least integer, and a clamp takes a fifth of the time of `masked_fill_`.
+        ceiling = mask.to(torch.int32).neg_().bitwise_xor_(-(2**31))  # the greatest integer, or the least
+        x.view(torch.int32).clamp_(max=ceiling)
+        return x
 
     def reduce_first(self, x: Array, reduction: str) -> Array:
         order = norm_order(reduction)
