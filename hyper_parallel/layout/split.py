@@ -25,11 +25,10 @@ class Factor(NamedTuple):
         """Each part cut further, as `torch.chunk` does, along one axis after another."""
         bounds = self.bounds
         for axis in axes:
-            cuts = [
-                min(start + i * -((start - stop) // axis.size), stop)
-                for start, stop in itertools.pairwise(bounds)
-                for i in range(axis.size)
-            ]
+            cuts: list[int] = []
+            for start, stop in itertools.pairwise(bounds):
+                filled = range(start, stop, -((start - stop) // axis.size) or 1)
+                cuts += (*filled, *[stop] * (axis.size - len(filled)))
             bounds = (*cuts, self.size)
         return Factor(joined((*self.axes, *axes)), bounds)
 

@@ -1,6 +1,5 @@
 """The step in which each rank receives exactly the elements that it lacks."""
 
-import itertools
 import math
 from typing import Any
 
@@ -10,7 +9,7 @@ from hyper_parallel.base.cache import cached_property
 from hyper_parallel.base.framework import Piece
 from hyper_parallel.layout.axis import Axis, clash, count
 from hyper_parallel.layout.layout import Layout
-from hyper_parallel.plan.overlap import are_consecutive, common_piece, common_positions, overlap_of
+from hyper_parallel.plan.overlap import are_consecutive, common_piece, overlap_of, shared_pieces
 from hyper_parallel.plan.steps import Route, Step
 
 
@@ -131,19 +130,13 @@ class Exchange(Step):
 
     def _receives(self, rank: int) -> dict[int, Piece]:
         source, position = self.source, self.target.mesh.position(rank)
-        blocks, dims = np.zeros(1, np.int64), []
-        for overlap, old, new, wanted in zip(self._overlaps, source.splits, self.target.splits, self._wanted_parts):
-            part = int(wanted[position])
-            parts = overlap.sources[overlap.targets == part]
-            blocks = np.add.outer(blocks * count(old.axes), parts).ravel()
-            dims.append([common_positions(old, each, new, part)[1] for each in parts.tolist()])
-        own = source.mesh.part(source.sharded_axes, rank) if rank in source.mesh else -1
+        blocks = np.zeros(1, np.int64)
+        for overlap, axes, wanted in zip(self._overlaps, source.dim_axes, self._wanted_parts):
+            blocks = np.add.outer(blocks * count(axes), overlap.sources[overlap.targets == wanted[position]]).ravel()
+        if rank in source.mesh:
+            blocks = blocks[blocks != source.mesh.part(source.sharded_axes, rank)]
         senders = np.array(source.mesh.offsets(source.sharded_axes))[blocks] + self._supplier(position, blocks)
-        return {
-            source.rank_list[sender]: Piece.at(where)
-            for block, sender, where in zip(blocks.tolist(), senders.tolist(), itertools.product(*dims))
-            if block != own
-        }
+        return _by_peer(self.target, rank, source, senders)
 
     def _sends(self, rank: int) -> dict[int, Piece]:
         source, mesh = self.source, self.source.mesh
@@ -157,10 +150,9 @@ class Exchange(Step):
             start=suppliers + mesh.offsets(source.sharded_axes)[block] == mesh.position(rank),
         )
         positions = np.flatnonzero(asking & ((self._origins < 0) | (self._held(source.sharded_axes) != block)))
-        dims = []
-        for old, new, part, wanted in zip(source.splits, self.target.splits, parts, self._wanted_parts):
-            asked = wanted[positions].tolist()
-            where = {each: common_positions(old, part, new, each)[0] for each in set(asked)}
-            dims.append([where[each] for each in asked])
-        ranks = self.target.rank_list
-        return {ranks[position]: Piece.at(where) for position, *where in zip(positions.tolist(), *dims)}
+        return _by_peer(source, rank, self.target, positions)
+
+
+def _by_peer(layout: Layout, rank: int, other: Layout, positions: np.ndarray) -> dict[int, Piece]:
+    peers = map(other.rank_list.__getitem__, positions.tolist())
+    return dict(zip(peers, shared_pieces(layout, rank, other, positions)))

@@ -43,6 +43,37 @@ def common_piece(a: Layout, rank_a: int, b: Layout, rank_b: int) -> tuple[Piece,
     return Piece.at(dim[0] for dim in dims), Piece.at(dim[1] for dim in dims)
 
 
+def shared_pieces(layout: Layout, rank: int, other: Layout, positions: np.ndarray) -> list[Piece]:
+    """The pieces of `rank`'s shard that the ranks at `positions` of `other`'s mesh hold under `other`.
+
+    It works dim by dim, because a rank can have thousands of peers.
+    """
+    if not layout.ndim:
+        return [Piece.at(())] * len(positions)
+    wheres, lengths = zip(
+        *(
+            _shared_positions(ours, layout.part(dim, rank), theirs, other.mesh.parts(theirs.axes)[positions])
+            for dim, (ours, theirs) in enumerate(zip(layout.splits, other.splits))
+        )
+    )
+    shapes = list(zip(*lengths))
+    return list(map(Piece, zip(*wheres), shapes, map(math.prod, shapes)))
+
+
+def _shared_positions(ours: Split, part: int, theirs: Split, parts: np.ndarray) -> tuple[list[Positions], list[int]]:
+    """Where in `part` the indices of each of their `parts` stand, and how many they are."""
+    if theirs.axes and ours.is_contiguous and theirs.is_contiguous:
+        first, stop = ours.factors[0].bounds[part : part + 2]
+        bounds = np.array(theirs.factors[0].bounds).clip(first, stop) - first
+        counts = bounds[parts + 1] - bounds[parts]
+        starts = bounds[parts] * (counts > 0)
+        return list(map(slice, starts.tolist(), (starts + counts).tolist())), counts.tolist()
+    asked = parts.tolist()
+    places = {each: common_positions(ours, part, theirs, each)[0] for each in set(asked)}
+    lengths = {each: at.stop - at.start if isinstance(at, slice) else len(at) for each, at in places.items()}
+    return [places[each] for each in asked], [lengths[each] for each in asked]
+
+
 def are_consecutive(pieces: Sequence[Piece], shape: Sequence[int]) -> bool:
     """Whether the pieces, laid end to end, are exactly a shard of `shape` in row-major order."""
     offset = 0

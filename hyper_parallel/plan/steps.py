@@ -8,7 +8,7 @@ from hyper_parallel.base.cache import cached_property
 from hyper_parallel.base.framework import Piece
 from hyper_parallel.layout.axis import Axis, count, names
 from hyper_parallel.layout.layout import Layout
-from hyper_parallel.plan.overlap import are_consecutive, common_piece
+from hyper_parallel.plan.overlap import are_consecutive, common_piece, shared_pieces
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,8 @@ class Reduce(Step):
     def _route(self, rank: int) -> Route:
         group = self.source.mesh.group(self.group_axes, rank)
         peers = group if self.kind == "reduce_scatter" else (rank,)
-        sends = {peer: common_piece(self.source, rank, self.target, peer)[0] for peer in peers}
+        positions = np.array(list(map(self.target.mesh.position, peers)))
+        sends = dict(zip(peers, shared_pieces(self.source, rank, self.target, positions)))
         in_order = are_consecutive(list(sends.values()), self.source.local_shape(rank))
         return Route(group, self.target.local_shape(rank), None, sends, {}, in_order)
 
