@@ -8,9 +8,9 @@ from hyper_parallel.tensor.replay import replays
 from tests.support.frameworks import Tensors, floats, ms, ops, to_numpy, torch
 from tests.support.processes import Ranks
 
-RANKS = Ranks(3, "mpiexec")
+RANKS = Ranks(4, "mpiexec")
 ONE = hp.Layout((1,), ("tp",))
-DATA = floats(4, 2, 6)  # three ranks hold 2, 2 and no rows
+DATA = floats(4, 2, 6)  # of the last dim, four ranks hold 2, 2, 2 and nothing
 CALLS = [
     lambda x: x.sum(1),
     lambda x: x.sum(0),
@@ -49,7 +49,7 @@ def test_repeats_match_one_device(framework):
 
 @RANKS.test_each(["torch", "mindspore"])
 def test_repeats_match_one_device_on_processes(framework):
-    repeats_match_one_device(framework, hp.Layout((3,), ("tp",)))
+    repeats_match_one_device(framework, hp.Layout((4,), ("tp",)))
 
 
 def test_a_replayed_view_aliases_its_base_and_has_a_gradient():
