@@ -169,7 +169,11 @@ def grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **optio
     spread = [i for i, tensor in enumerate(inputs) if isinstance(tensor, DTensor)]
     with torch.set_grad_enabled(options["create_graph"]):
         accumulators = [leaves.find_accumulator(inputs[i]) for i in spread]
-        equal = [each.equal_terms.last if each and each.equal_terms else None for each in accumulators]
+        # Equal terms are summed in place, and a tensor that is listed twice gets the same terms twice.
+        equal = [
+            each.equal_terms.last if each and each.equal_terms and accumulators.count(each) == 1 else None
+            for each in accumulators
+        ]
         found = leaves.true_gradients([inputs[i]._spec for i in spread], [local[i] for i in spread], equal)
         for i, accumulator, result in zip(spread, accumulators, found):
             inputs[i]._memo = None  # the backward pass has freed its graph

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hyper_parallel.frameworks.torch.graph import edge_of
 from hyper_parallel.layout.axis import Axis
 
 Axes = tuple[Axis, ...]
@@ -45,7 +46,7 @@ class EqualTerms:
                 self._sent = {i: (grad, grad._version, axes) for i, grad in enumerate(grads) if grad is not None}
             return grads
 
-        key = axes, leaf._spec, leaf._shards[0].device
+        key = axes, leaf._spec, edge_of(leaf._shards[0])  # data of another type or device gives a leaf a new edge
         inlet = self._inlets.get(key)
         if inlet is None:
             aliases = leaf._spec.xp.autograd_node(lambda xs: [x.detach() for x in xs], backward, leaf._shards)

@@ -90,6 +90,22 @@ def test_any_other_use_of_the_weight_is_all_reduced():
 
 
 @everywhere
+def test_a_weight_that_is_listed_twice_gets_its_gradient_twice():
+    large_collectives(lambda table, inner: torch.autograd.grad(tied(table, inner), [table, table]))
+
+
+@everywhere
+def test_a_weight_that_was_converted_is_reached_while_an_older_graph_lives():
+    def converted(table, inner):
+        older = tied(table, inner)
+        table.data = table.data.float()
+        table.data = table.data.double()
+        return older, *torch.autograd.grad(tied(table, inner), [table])
+
+    assert large_collectives(converted) == []
+
+
+@everywhere
 def test_second_derivatives_reach_the_weight_unequal():
     def penalised(table, inner):
         [slope] = torch.autograd.grad(tied(table, inner), [inner], create_graph=True)
