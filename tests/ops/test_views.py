@@ -288,3 +288,31 @@ def test_a_view_that_moved_is_never_stale():
 )
 def test_bad_arguments_raise_as_on_one_device(name, call):
     raises_as_one_device(Tensors(name), call, numbered(4, 3))
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (3, 1), (1, 3)])
+def test_a_leaf_that_is_turned_in_place_keeps_its_gradient_and_its_aliases(shape):
+    def program(leaf):
+        before, other = leaf.detach(), leaf.detach() * 2
+        with pytest.raises(RuntimeError, match="leaf"):
+            leaf.t_()
+        with torch.no_grad():
+            leaf.t_().squeeze_().unsqueeze_(0)
+            other.t_().squeeze_()
+            leaf[0].unsqueeze_(0).mul_(3)
+        other += leaf[0]
+        (other * leaf).sum().backward()
+        return before, leaf, leaf.grad
+
+    plain = torch.tensor(floats(*shape), requires_grad=True)
+    for found, wanted in zip(program(hp.distribute_tensor(plain, TWO("x", None))), program(plain)):
+        np.testing.assert_allclose(to_numpy(found), to_numpy(wanted), rtol=1e-5)
+
+
+def test_a_view_in_place_that_would_lose_a_gradient_raises():
+    y = hp.distribute_tensor(torch.ones(3, 3, requires_grad=True), TWO("x", None)) * 2
+    with torch.no_grad(), pytest.raises(hp.LayoutError, match="gradient"):
+        y.t_()
+    y.retain_grad()
+    with pytest.raises(hp.LayoutError, match="gradient"):
+        y.t_()

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyper_parallel.base.errors import LayoutError
+from hyper_parallel.frameworks.torch.leaves import accumulator_of
 from hyper_parallel.frameworks.torch.tensor import ROUTER
 from hyper_parallel.ops import views
 from hyper_parallel.ops.aliasing import become, unpacked
@@ -162,7 +164,27 @@ def _route_view_as_complex(_: Any, input: Tensor) -> Any:
 
 @ROUTER.route(Tensor.squeeze_, Tensor.unsqueeze_, Tensor.t_, Tensor.transpose_, Tensor.swapdims_, Tensor.swapaxes_)
 def _route_view_in_place(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-    if input.requires_grad and (input.is_leaf or not torch.is_grad_enabled()):
-        return NotImplemented  # its shards must stay the ones that autograd knows
-    view = getattr(input, func.__name__[:-1])(*args, **kwargs)
-    return become(input, view) if view._storage is input._storage else NotImplemented
+    name, is_recording = func.__name__, torch.is_grad_enabled()
+    if input.requires_grad and input.is_leaf and is_recording:
+        raise RuntimeError(f"{name} cannot change a leaf that requires grad in place. Call it under torch.no_grad().")
+    with torch.set_grad_enabled(is_recording or not input.requires_grad):  # a view from no_grad refuses later writes
+        view = getattr(input, name[:-1])(*args, **kwargs)
+    is_alias = view._storage is input._storage
+    # A view that was taken under no_grad also claims to be a leaf that requires a gradient.
+    has_grad = input.requires_grad and input.is_leaf and not input._shards[0]._is_view()
+    if input.retains_grad or not (is_recording or input.is_leaf) or (has_grad and not is_alias):
+        raise LayoutError(
+            f"{name} would cut {input._spec!r} off from its gradient. Use {name[:-1]}, which returns a new tensor."
+        )
+    if has_grad:
+        _keep_leaves(input, view)
+    return become(input, view) if is_alias else NotImplemented
+
+
+def _keep_leaves(leaf: Any, view: Any) -> None:
+    """Give `view` the shards that autograd knows as those of `leaf`, with its own shapes and strides."""
+    accumulator = accumulator_of(leaf)
+    accumulator.read()  # what is outstanding belongs to the old layout
+    for shard, new in zip(leaf._shards, view._shards):
+        shard.data = new
+    accumulator.spec, view._shards = view._spec, leaf._shards
