@@ -136,6 +136,17 @@ class IndexPut(_Update):
         labels = broadcast_labels(self.op_name, values.shape, picked_labels(x.ndim, dims, len(entries)), sizes)
         return self._signature(call, [*inputs, labels], entries, broadcast=entries)
 
+    def get_expand_impl(self, func: Kernel, infer_result: InferResult, cache_values: Call) -> Kernel | None:
+        xp, (_, *indices, _) = cache_values[0].xp, cache_values.tensors
+        if xp.accepts_empty or all(all(index.layout.local_shape()) for index in indices):
+            return super().get_expand_impl(func, infer_result, cache_values)
+
+        def adding_nothing(x: Array, indices: Any, values: Array, *options: Any) -> Array:
+            """An empty index is padded, but values that broadcast are not, and would be added there."""
+            return func(x, indices, xp.keep(False, values, xp.dtype(values).identity("sum")), *options)
+
+        return super().get_expand_impl(adding_nothing, infer_result, cache_values)
+
     def linearity_of(self, call: Call) -> Linearity:
         return _ADDING_THIRD if call[3] else self.linearity
 

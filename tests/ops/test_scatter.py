@@ -223,3 +223,18 @@ def test_a_mindspore_parameter_is_updated_where_it_lies():
     ):
         with pytest.raises((RuntimeError, TypeError, ValueError)):
             write()
+
+
+def test_an_empty_shard_of_the_index_adds_no_broadcast_value():
+    make = Tensors("mindspore")
+    call = against_torch(in_place(lambda x, at, value: x.index_put_((at,), value, True)))
+    layouts = [LINE(None, None).with_partial("x", "sum"), LINE("x"), None]
+    for value in (floats(), floats(3), floats(1, 1)):
+        hp.verify(call, make(X), make([3]), make(value), layouts=layouts)
+
+
+def test_a_mindspore_scatter_whose_target_must_move_has_a_gradient():
+    make, cube = Tensors("mindspore"), hp.Layout((2, 2, 2), ("x", "y", "z"))
+    call = against_torch(in_place(lambda x, *args: x.scatter_add_(0, *args)))
+    layouts = [cube("y", None), cube("y", ("x", "z")), cube(None, "z").with_partial("x", "sum")]
+    hp.verify(call, make(X), make(integers(1, 3)), make(floats(1, 3)), layouts=layouts, non_finite=False)

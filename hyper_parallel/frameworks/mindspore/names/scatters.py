@@ -16,10 +16,13 @@ from hyper_parallel.frameworks.mindspore import host, private
 from hyper_parallel.frameworks.mindspore.names.gather import is_index
 from hyper_parallel.frameworks.mindspore.names.indexing import DIALECT, index_put_copy
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
-from hyper_parallel.ops import scatter, subscripts, views
+from hyper_parallel.ops import pointwise, scatter, subscripts, views
+from hyper_parallel.tensor.describe import first_shard
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
+from hyper_parallel.tensor.write import assign
 
 
+@functools.cache
 def _in_place(compute: Callable[..., Tensor]) -> Kernel:
     """`compute`, writing to its first argument. On CPU, autograd loses a write to a tensor that has views."""
 
@@ -28,6 +31,14 @@ def _in_place(compute: Callable[..., Tensor]) -> Kernel:
         return x
 
     return kernel
+
+
+def _update(op: Any, compute: Kernel, x: Tensor, *args: Any, **named: Any) -> Any:
+    """Write ``compute(x, *args)`` to `x`. On CPU, autograd refuses a write to what a move has taken slices of."""
+    shards = [first_shard(each) for each in (x, *args) if isinstance(each, Tensor)]
+    if not any(FRAMEWORK.needs_grad(shard) and host.on_host(shard) for shard in shards):
+        return dispatch(op, _in_place(compute), (x, *args), named, (0,))
+    return assign(x, pointwise.clone(dispatch(op, compute, (pointwise.clone(x), *args), named)), op.op_name)
 
 
 def _scattered(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str = "none") -> Tensor:
@@ -60,24 +71,25 @@ def _serve(op: Any, stand_in: Kernel, *keys: str, writes: tuple[int, ...] = (0,)
             raise ArgumentError(f"{func.name} needs a source of {x.dtype}, but got {args[2].dtype}. Cast it.")
         if named.get("reduce", "add") not in ("add", "multiply"):
             return NotImplemented
+        if writes and host.on_host(x):
+            return _update(op, stand_in, x, *args, **named)
         return dispatch(op, stand_in if host.on_host(x) else func, (x, *args), named, writes)
 
 
 _added = functools.partial(_scattered, reduce="add")
 _serve(
     scatter.scatter,
-    _in_place(_scattered),
+    _scattered,
     *(f"InplaceScatter{source}{reduce}" for source in ("Src", "Value") for reduce in ("", "Reduce")),
 )
-_serve(scatter.scatter_add, _in_place(_added), "InplaceScatterAdd")
+_serve(scatter.scatter_add, _added, "InplaceScatterAdd")
 _serve(scatter.scatter_add, _added, "ScatterAddExt", writes=())
-_serve(scatter.index_add, _in_place(_with_slices), "InplaceIndexAddExt")
+_serve(scatter.index_add, _with_slices, "InplaceIndexAddExt")
 _serve(
     scatter.index_update,
-    _in_place(_with_slices),
+    _with_slices,
     *("InplaceIndexCopy", "InplaceIndexFillScalar", "InplaceIndexFillTensor"),
 )
-_put = _in_place(index_put_copy)
 
 
 @ROUTER.route("InplaceIndexPut")
@@ -87,7 +99,7 @@ def _route_index_put(_: Any, x: Tensor, indices: Any, values: Tensor, accumulate
     if values.dtype != x.dtype:
         raise ArgumentError(f"index_put_ needs values of {x.dtype}, but got {values.dtype}. Cast them.")
     indices = tuple(indices) if all(map(is_index, indices)) else subscripts.spelled_out(DIALECT, x, indices)
-    return dispatch(scatter.index_put, _put, (x, indices, values, accumulate), {}, (0,))
+    return _update(scatter.index_put, index_put_copy, x, indices, values, accumulate)
 
 
 @functools.cache
