@@ -152,6 +152,37 @@ SAMPLES = [
         mindspore=lambda x, mask: (x.max(axis=0, where=mask, initial=1.0), x.min(axis=1, initial=-1.5)),
     ),
     Sample(
+        "amax",
+        X,
+        note="of nothing",
+        limit=4,
+        non_finite=False,
+        numpy=lambda x: (x[x > 9].max(initial=-np.inf), x[:0].min(0, initial=2), (x[:0] > 0).max(initial=True)),
+    ),
+    Sample(
+        "mean",
+        FLAGS,
+        note="of a list",
+        limit=2,
+        numpy=lambda mask: (np.mean(X.tolist(), where=mask), np.var(X.tolist(), where=mask)),
+    ),
+    Sample(
+        "amax",
+        X,
+        FLAGS,
+        note="initial",
+        limit=5,
+        non_finite=False,
+        mindspore=lambda x, mask: (
+            x.max(0, initial=1.0),
+            x.min(1, True, initial=0, where=mask[0], return_indices=True),
+            x.max((0, 1), initial=9.0),
+            x.max(axis=None, keepdims=True, initial=9.0, where=mask),
+            x.min(None, True),
+            x[0, 0].max(0, initial=9.0),
+        ),
+    ),
+    Sample(
         "vector_norm",
         CUBE,
         note="matrix",
@@ -251,3 +282,13 @@ def test_bad_arguments_raise_as_on_one_device(framework, call, error):
     for x in (make(X), make.distribute(X, LINE("x", None))):
         with pytest.raises(error):
             call(x)
+
+
+@pytest.mark.filterwarnings("ignore::hyper_parallel.FallbackWarning")
+def test_mindspore_refuses_a_mask_without_a_number_to_start_from():
+    make = Tensors("mindspore")
+    x = make.distribute(X, hp.Layout((2,), ("x",))("x", None))
+    with pytest.raises(ValueError, match="initial"):
+        x.max(0, where=make(FLAGS))
+    with pytest.raises(TypeError, match="initial"):
+        x.max(0, initial=make(X[0]))

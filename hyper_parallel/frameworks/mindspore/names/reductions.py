@@ -120,14 +120,28 @@ def _route_sum_by_axis(
 
 def _serve_extreme_by_axis(key: str, reduction: Any, with_index: Any) -> None:
     @ROUTER.route(key)
-    def among_some(func: Any, x: Any, *args: Any, initial: Any = None, where: Any = True, **named: Any) -> Any:
-        if initial is None:
-            return among_all(func, x, *args, **named) if where is True else NotImplemented
-        if named.get("return_indices") or not isinstance(initial, (int, float)):
+    def among_some(
+        func: Any,
+        x: Any,
+        axis: Any = None,
+        keepdims: bool = False,
+        *,
+        initial: Any = None,
+        where: Any = True,
+        **named: Any,
+    ) -> Any:
+        if not isinstance(initial, (int, float, type(None))):
             return NotImplemented
-        start = FRAMEWORK.full((), initial, first_shard(x))
-        x = x if where is True else masked_reductions.only(x, where, start)
-        return masked_reductions.starting_from(reduction, among_all(func, x, *args, **named), start)
+        if where is not True and (initial is None or not isinstance(where, Tensor)):
+            return NotImplemented
+        if axis is None or (not x.ndim and isinstance(axis, int)):
+            keepdims = False  # MindSpore then ignores this, `initial` and `where`
+        elif initial is not None:
+            start = FRAMEWORK.full((), initial, first_shard(x))
+            x = masked_reductions.starting_from(reduction, x, start)
+            x = x if where is True else masked_reductions.only(x, where, start)
+        # By position, these arguments would ask for the method's other form, which returns a pair.
+        return among_all(func, x, axis=axis, keepdims=keepdims, **named)
 
     @typed
     def among_all(types: list[DType], x: Any, axis: Any = None, keepdims: bool = False, **_: Any) -> Any:

@@ -39,6 +39,8 @@ def _among(op: Any, a: Any, *args: Any, where: Any = True, initial: Any = None, 
     neutral = _NEUTRAL.get(op, initial)
     if others or op not in masked_reductions.COMBINING or neutral is None or not np.isscalar(initial or 0):
         return NotImplemented
+    if not a.size and op in (reductions.amax, reductions.amin):  # they refuse to reduce nothing, and a sum gives 0
+        op, args = reductions.sum, (*args, a.dtype.name)
     if where is not True:
         a = masked_reductions.only(a, _mask(where), np.asarray(neutral, a.dtype))
     result = op(a, *args)
@@ -56,7 +58,7 @@ def _serve_accumulation(op: Any, function: Callable[..., Any], *keys: Any) -> No
     ) -> Any:
         if out is not None:
             return NotImplemented
-        if op is reductions.mean and dtype is None and a.dtype.kind in "biu":
+        if op is reductions.mean and dtype is None and as_tensor(a).dtype.kind in "biu":
             dtype = np.float64
         return _among(op, a, axis, keepdims, _name(dtype), **among)
 
@@ -90,6 +92,7 @@ def _serve_spread(op: Any, function: Callable[..., Any]) -> None:
         *,
         where: Any = True,
     ) -> Any:
+        a = as_tensor(a)
         if out is not None or (dtype is not None and "c" in (a.dtype.kind, np.dtype(dtype).kind)):
             return NotImplemented
         if dtype is not None and not np.can_cast(_inexact(a).dtype, dtype):
