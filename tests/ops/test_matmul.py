@@ -156,3 +156,9 @@ def test_an_op_called_directly_names_the_bad_shapes():
     x = Tensors("numpy").distribute(floats(4, 2), GRID("dp", None))
     with pytest.raises(hp.LayoutError, match=r"matmul cannot match size 2 with 4"):
         contractions.matmul(x, x)
+
+
+@pytest.mark.parametrize(("first", "second"), [((2, 1, 3), (3, 2)), ((2, 2, 3), (2, 2, 3, 2))])
+def test_a_shard_whose_batch_has_one_entry_has_a_gradient(first, second):
+    make, layout = Tensors("mindspore"), hp.Layout((2,), ("x",))("x", None, None)
+    hp.verify(lambda a, b: a @ b, make(floats(*first)), make(floats(*second)), layouts=[layout, None])

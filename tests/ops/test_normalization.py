@@ -68,9 +68,9 @@ SAMPLES = [
     ),
     Sample(
         "batch_norm_training",
-        IMAGES,
+        floats(2, 3, 2, 2, 3),
         note="mint",
-        limit=4,
+        limit=6,
         non_finite=False,
         mindspore=against_torch(
             lambda x: mint.nn.functional.batch_norm(x, None, None, training=True),

@@ -18,13 +18,17 @@ ROUTER.local(contractions.linear)(ops.dense)
 
 @ROUTER.local(contractions.matmul)
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    """MindSpore's gradients go wrong for a batch beside a vector or a contracted size of 1, which shards can have."""
+    """MindSpore's gradients go wrong for a batch with a vector, one row or a contracted size of 1, as shards have."""
     if b.ndim == 2:
+        if a.ndim > 2 and a.size == a.shape[-1] > 0:
+            return a.reshape(1, -1).matmul(b).reshape((*a.shape[:-1], b.shape[1]))
         return a.matmul(b)
     if a.ndim == 1 and b.ndim > 2:
         return _matmul(a.reshape(1, a.shape[0]), b).reshape((*b.shape[:-2], b.shape[-1]))
     if b.ndim == 1 and a.ndim > 2:
         return _matmul(a, b.reshape(b.shape[0], 1)).reshape(a.shape[:-1])
+    if 2 < a.ndim != b.ndim:  # nor can they add a dim to a batch that starts with a size of 1
+        a, b = (x.reshape((1,) * (max(a.ndim, b.ndim) - x.ndim) + x.shape) for x in (a, b))
     return a * b if b.ndim > 2 and b.shape[-2] == 1 and a.dtype == b.dtype else ops.matmul(a, b)
 
 

@@ -97,13 +97,20 @@ def _route_group_norm(_: Any, x: Any, groups: int, weight: Any = None, bias: Any
 
 @ROUTER.local(normalization.batch_norm)
 def _batch_norm(x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return ops.batch_norm(x, mean, variance, weight, bias, False, 0.0, eps)
+    return _normalised(x, mean, variance, weight, bias, False, 0.0, eps)
+
+
+def _normalised(x: Tensor, *arguments: Any) -> Tensor:
+    """`ops.batch_norm`, for the volumes too that only its namesake in `mint` takes."""
+    if x.ndim <= 4:
+        return ops.batch_norm(x, *arguments)
+    return ops.batch_norm(x.reshape(*x.shape[:3], -1), *arguments).reshape(x.shape)
 
 
 @ROUTER.local(normalization.batch_norm_training)
 def _batch_norm_training(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
     mean, variance = (Parameter(FRAMEWORK.full(weight.shape, 0, weight), requires_grad=False) for _ in range(2))
-    y = ops.batch_norm(x, mean, variance, weight, bias, True, 1.0, eps)
+    y = _normalised(x, mean, variance, weight, bias, True, 1.0, eps)
     return y, FRAMEWORK.clone(mean), FRAMEWORK.clone(variance)
 
 
