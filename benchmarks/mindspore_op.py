@@ -1,7 +1,4 @@
-"""A cached MindSpore op on a process's one shard, against the same op on a plain tensor.
-
-It runs on one rank, because MindSpore hands each kernel to a second thread, which needs the other core.
-"""
+"""A cached MindSpore op on a process's one shard, against the same op on a plain tensor. It runs on one rank."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
