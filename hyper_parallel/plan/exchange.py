@@ -136,7 +136,7 @@ class Exchange(Step):
         if rank in source.mesh:
             blocks = blocks[blocks != source.mesh.part(source.sharded_axes, rank)]
         senders = np.array(source.mesh.offsets(source.sharded_axes))[blocks] + self._supplier(position, blocks)
-        return _by_peer(self.target, rank, source, senders)
+        return shared_pieces(self.target, rank, source, senders)
 
     def _sends(self, rank: int) -> dict[int, Piece]:
         source, mesh = self.source, self.source.mesh
@@ -150,9 +150,4 @@ class Exchange(Step):
             start=suppliers + mesh.offsets(source.sharded_axes)[block] == mesh.position(rank),
         )
         positions = np.flatnonzero(asking & ((self._origins < 0) | (self._held(source.sharded_axes) != block)))
-        return _by_peer(source, rank, self.target, positions)
-
-
-def _by_peer(layout: Layout, rank: int, other: Layout, positions: np.ndarray) -> dict[int, Piece]:
-    peers = map(other.rank_list.__getitem__, positions.tolist())
-    return dict(zip(peers, shared_pieces(layout, rank, other, positions)))
+        return shared_pieces(source, rank, self.target, positions)

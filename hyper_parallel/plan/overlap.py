@@ -43,13 +43,14 @@ def common_piece(a: Layout, rank_a: int, b: Layout, rank_b: int) -> tuple[Piece,
     return Piece.at(dim[0] for dim in dims), Piece.at(dim[1] for dim in dims)
 
 
-def shared_pieces(layout: Layout, rank: int, other: Layout, positions: np.ndarray) -> list[Piece]:
-    """The pieces of `rank`'s shard that the ranks at `positions` of `other`'s mesh hold under `other`.
+def shared_pieces(layout: Layout, rank: int, other: Layout, positions: np.ndarray) -> dict[int, Piece]:
+    """For each rank at `positions` of `other`'s mesh, the piece of `rank`'s shard that it holds under `other`.
 
     It works dim by dim, because a rank can have thousands of peers.
     """
+    peers = map(other.rank_list.__getitem__, positions.tolist())
     if not layout.ndim:
-        return [Piece.at(())] * len(positions)
+        return dict.fromkeys(peers, Piece.at(()))
     wheres, lengths = zip(
         *(
             _shared_positions(ours, layout.part(dim, rank), theirs, other.mesh.parts(theirs.axes)[positions])
@@ -57,7 +58,7 @@ def shared_pieces(layout: Layout, rank: int, other: Layout, positions: np.ndarra
         )
     )
     shapes = list(zip(*lengths))
-    return list(map(Piece, zip(*wheres), shapes, map(math.prod, shapes)))
+    return dict(zip(peers, map(Piece, zip(*wheres), shapes, map(math.prod, shapes))))
 
 
 def _shared_positions(ours: Split, part: int, theirs: Split, parts: np.ndarray) -> tuple[list[Positions], list[int]]:

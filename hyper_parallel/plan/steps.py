@@ -100,7 +100,7 @@ class Reduce(Step):
         group = self.source.mesh.group(self.group_axes, rank)
         peers = group if self.kind == "reduce_scatter" else (rank,)
         positions = np.array(list(map(self.target.mesh.position, peers)))
-        sends = dict(zip(peers, shared_pieces(self.source, rank, self.target, positions)))
+        sends = shared_pieces(self.source, rank, self.target, positions)
         in_order = are_consecutive(list(sends.values()), self.source.local_shape(rank))
         return Route(group, self.target.local_shape(rank), None, sends, {}, in_order)
 
