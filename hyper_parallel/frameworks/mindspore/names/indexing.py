@@ -90,6 +90,17 @@ def _index_put(x: Tensor, *arguments: Any) -> Tensor:
     return x
 
 
+def is_recorded_on_host(*values: Any) -> bool:
+    """Whether autograd watches one of the tensors among `values` on CPU, where it cannot follow every write."""
+    shards = (first_shard(each) for each in values if isinstance(each, Tensor))
+    return any(FRAMEWORK.needs_grad(shard) and host.on_host(shard) for shard in shards)
+
+
+def update_by_copy(name: str, op: Any, compute: Kernel, x: Tensor, /, *args: Any, **named: Any) -> Any:
+    """Write ``compute(x, *args)`` to `x` as a whole, by way of copies of which no view was taken."""
+    return assign(x, pointwise.clone(dispatch(op, compute, (pointwise.clone(x), *args), named)), name)
+
+
 @ROUTER.route("__getitem__")
 def _route_get_item(_: Any, x: Tensor, key: Any) -> Any:
     return subscripts.get_item(DIALECT, x, key)
@@ -100,15 +111,12 @@ def _route_set_item(_: Any, x: Tensor, key: Any, value: Any) -> None:
     if not isinstance(value, Tensor):
         value = _like(value, x)
     value = value if value.dtype == x.dtype else ops.cast(value, x.dtype)
-    if not x.ndim or not any(
-        FRAMEWORK.needs_grad(shard) and host.on_host(shard) for shard in map(first_shard, (x, value))
-    ):
+    if not x.ndim or not is_recorded_on_host(x, value):
         subscripts.set_item(DIALECT, x, key, value)
         return
     # On CPU, autograd follows neither a write through a view nor one to a tensor that a view was taken from.
-    arguments = (pointwise.clone(x), subscripts.coordinates(DIALECT, x, key), value, False)
-    result = pointwise.clone(dispatch(scatter.index_put, index_put_copy, arguments, {}))
-    assign(x, result, "__setitem__")
+    indices = subscripts.coordinates(DIALECT, x, key)
+    update_by_copy("__setitem__", scatter.index_put, index_put_copy, x, indices, value, False)
 
 
 @ROUTER.route("IndexPut")
@@ -215,8 +223,7 @@ def _route_index_add(
     if (y.shape, y.dtype) != ((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype):
         return NotImplemented
     indices = mint.where(indices < 0, indices - x.shape[axis], indices)  # out of range, as they are on one device
-    arguments = (pointwise.clone(x), (*[None] * axis, indices), y, True)
-    return assign(x, pointwise.clone(dispatch(scatter.index_put, index_put_copy, arguments, {})), "index_add")
+    return update_by_copy("index_add", scatter.index_put, index_put_copy, x, (*[None] * axis, indices), y, True)
 
 
 @ROUTER.route("ScatterNd")

@@ -14,12 +14,15 @@ from mindspore import Tensor, ops
 from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.frameworks.mindspore import host, private
 from hyper_parallel.frameworks.mindspore.names.gather import is_index
-from hyper_parallel.frameworks.mindspore.names.indexing import DIALECT, index_put_copy
+from hyper_parallel.frameworks.mindspore.names.indexing import (
+    DIALECT,
+    index_put_copy,
+    is_recorded_on_host,
+    update_by_copy,
+)
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, ROUTER
-from hyper_parallel.ops import pointwise, scatter, subscripts, views
-from hyper_parallel.tensor.describe import first_shard
+from hyper_parallel.ops import scatter, subscripts, views
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
-from hyper_parallel.tensor.write import assign
 
 
 @functools.cache
@@ -35,10 +38,9 @@ def _in_place(compute: Callable[..., Tensor]) -> Kernel:
 
 def _update(op: Any, compute: Kernel, x: Tensor, *args: Any, **named: Any) -> Any:
     """Write ``compute(x, *args)`` to `x`. On CPU, autograd refuses a write to what a move has taken slices of."""
-    shards = [first_shard(each) for each in (x, *args) if isinstance(each, Tensor)]
-    if not any(FRAMEWORK.needs_grad(shard) and host.on_host(shard) for shard in shards):
-        return dispatch(op, _in_place(compute), (x, *args), named, (0,))
-    return assign(x, pointwise.clone(dispatch(op, compute, (pointwise.clone(x), *args), named)), op.op_name)
+    if is_recorded_on_host(x, *args):
+        return update_by_copy(op.op_name, op, compute, x, *args, **named)
+    return dispatch(op, _in_place(compute), (x, *args), named, (0,))
 
 
 def _scattered(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str = "none") -> Tensor:
