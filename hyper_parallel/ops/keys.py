@@ -11,7 +11,7 @@ from hyper_parallel.base import tree
 from hyper_parallel.base.dtypes import DType
 from hyper_parallel.base.errors import ArgumentError
 from hyper_parallel.base.framework import Framework
-from hyper_parallel.tensor.describe import is_tensor
+from hyper_parallel.tensor.describe import first_shard, is_tensor
 from hyper_parallel.tensor.dtensor import DTensor, is_dtensor
 
 
@@ -29,7 +29,7 @@ class Dialect(NamedTuple):
 
     def beside(self, x: Any, array: np.ndarray) -> Any:
         """`array` as a plain tensor on the device of `x`."""
-        return self.xp.from_numpy(array, x._shards[0] if isinstance(x, DTensor) else x)
+        return self.xp.from_numpy(array, first_shard(x))
 
 
 class Reading(NamedTuple):

@@ -19,7 +19,7 @@ from hyper_parallel.ops.notation import Signature
 from hyper_parallel.ops.pointwise import NONLINEAR, Pointwise
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.decision import common_mesh
-from hyper_parallel.tensor.describe import Call, is_tensor
+from hyper_parallel.tensor.describe import Call, first_shard, is_tensor
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
 from hyper_parallel.tensor.dtensor import DTensor, moved, replicated, settled, whole, wrap
 from hyper_parallel.tensor.op import DistributedOp
@@ -156,7 +156,7 @@ def _framework(tensors: Sequence[Any]) -> Framework:
 
 
 def _is_tracked(xp: Framework, x: Any) -> bool:
-    return xp.needs_grad(x._shards[0] if isinstance(x, DTensor) else x)
+    return xp.needs_grad(first_shard(x))
 
 
 class ForeachNorm(DistributedOp):

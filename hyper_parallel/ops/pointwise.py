@@ -4,13 +4,11 @@ from typing import Any
 
 from hyper_parallel.base.dtypes import DType
 from hyper_parallel.base.errors import ArgumentError
-from hyper_parallel.base.framework import framework_of
 from hyper_parallel.ops.aliasing import FollowsOrder
 from hyper_parallel.ops.factor import FactorOp
 from hyper_parallel.ops.linearity import ANY_REDUCTION, Linearity
 from hyper_parallel.ops.notation import Signature, trailing
-from hyper_parallel.tensor.describe import FRACTIONAL, NUMERIC, Call, is_spec
-from hyper_parallel.tensor.dtensor import DTensor
+from hyper_parallel.tensor.describe import FRACTIONAL, NUMERIC, Call, dtype_of, is_spec
 
 NONLINEAR = Linearity()
 
@@ -64,7 +62,7 @@ class Cast(Pointwise):
 
     def __call__(self, x: Any, dtype: DType) -> Any:
         """`x` in another element type, or `x` itself if it has that type."""
-        current = x._spec.dtype if isinstance(x, DTensor) else framework_of(x).dtype(x)
+        current = dtype_of(x)
         return x if current == dtype else super().__call__(x, dtype)
 
     def linearity_of(self, call: Call) -> Linearity:

@@ -22,7 +22,7 @@ from hyper_parallel.ops import counters, pointwise
 from hyper_parallel.ops.counters import Distribution
 from hyper_parallel.ops.pointwise import Pointwise
 from hyper_parallel.tensor.communicate import hosted, share_values
-from hyper_parallel.tensor.describe import dtype_of
+from hyper_parallel.tensor.describe import dtype_of, first_shard
 from hyper_parallel.tensor.dtensor import DTensor, wrap
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.write import assign
@@ -161,7 +161,7 @@ def draw(distribution: Distribution, layout: Layout, like: Array, source: Any = 
 
 def draw_like(distribution: Distribution, x: Any, source: Any = None, dtype: DType | None = None) -> Any:
     """A random tensor that lies as `x` does. For a plain `x` it is plain, with the same values."""
-    shard = x._shards[0] if isinstance(x, DTensor) else x
+    shard = first_shard(x)
     xp = framework_of(shard)
     like = shard if dtype is None else xp.cast(xp.full((1,), 0, shard), dtype)
     if isinstance(x, DTensor):

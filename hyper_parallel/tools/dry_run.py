@@ -14,8 +14,7 @@ from hyper_parallel.base.framework import Array, framework_named, framework_of
 from hyper_parallel.base.modules import is_module, modules_of
 from hyper_parallel.layout.mesh import DeviceMesh
 from hyper_parallel.ops.random import FRAMEWORK_NAMES
-from hyper_parallel.tensor.describe import is_tensor
-from hyper_parallel.tensor.dtensor import DTensor
+from hyper_parallel.tensor.describe import first_shard, is_tensor
 from hyper_parallel.tensor.trace import trace
 from hyper_parallel.tools.dry_report import DryRun, Memory
 from hyper_parallel.transport.dry import DryTransport
@@ -98,7 +97,7 @@ def _shapes_only(framework: str, ledger: Ledger) -> contextlib.AbstractContextMa
 
 
 def _check_framework(tensors: list[Array], framework: str) -> None:
-    for found in {framework_of(_shard(tensor)).name for tensor in tensors} - {framework}:
+    for found in {framework_of(first_shard(tensor)).name for tensor in tensors} - {framework}:
         raise TypeError(f"`build` made tensors of {found} in a dry run of {framework}. Pass framework={found!r}.")
 
 
@@ -128,9 +127,5 @@ def _memory(built: Any, ledger: Ledger | None) -> Memory:
 
 def _bytes(tensors: Iterable[Array]) -> int:
     """What this rank holds of `tensors`, with tied ones counted once."""
-    shards = map(_shard, {id(tensor): tensor for tensor in tensors}.values())
+    shards = map(first_shard, {id(tensor): tensor for tensor in tensors}.values())
     return sum(math.prod(shard.shape) * framework_of(shard).dtype(shard).itemsize for shard in shards)
-
-
-def _shard(tensor: Array) -> Array:
-    return tensor._shards[0] if isinstance(tensor, DTensor) else tensor

@@ -9,6 +9,7 @@ from hyper_parallel.frameworks.numpy.tensor import FRAMEWORK, ROUTER
 from hyper_parallel.frameworks.routing import Adapter
 from hyper_parallel.ops import pointwise
 from hyper_parallel.ops.pointwise import NONLINEAR, Pointwise
+from hyper_parallel.tensor.describe import first_shard
 from hyper_parallel.tensor.dispatch import Kernel, dispatch
 from hyper_parallel.tensor.dtensor import DTensor, settled
 from hyper_parallel.tensor.strict import Why
@@ -66,7 +67,7 @@ def _type_is_safe(x: DTensor, args: tuple[Any, ...]) -> bool:
     if not shard.ndim and x._spec.dtype.is_inexact:
         return True
     scalars = [
-        arg._shards[0] if isinstance(arg, DTensor) else arg
+        first_shard(arg)
         for arg in args
         if not getattr(arg, "ndim", 0) and not (isinstance(arg, DTensor) and arg.layout.pending)
     ]
