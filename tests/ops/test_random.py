@@ -122,6 +122,12 @@ def test_dropout_has_one_mask_on_any_mesh_and_moves_nothing(name, call):
     assert abs((values == 0).mean() - 0.75) < 0.04
 
 
+@pytest.mark.parametrize(("layer", "shape"), [("Dropout2d", (5, 8, 2, 3)), ("Dropout3d", (5, 8, 1, 2, 3))])
+def test_mindspores_channel_dropout_layers_drop_whole_channels(layer, shape):
+    values = same_everywhere(Tensors("mindspore"), lambda x: getattr(nn, layer)(0.5).set_train()(x), shape)
+    assert (values == values[..., :1, :1]).all() and values.any() and not values.all()
+
+
 @pytest.mark.parametrize(("name", "home"), [("torch", F), ("mindspore", ops)], ids=["torch", "mindspore"])
 def test_channel_dropout_drops_whole_channels(name, home):
     values = same_everywhere(Tensors(name), lambda x: home.dropout2d(x, 0.5), (5, 8, 2, 3))

@@ -9,7 +9,7 @@ import hyper_parallel as hp
 from tests.support.frameworks import Tensors, floats, ms, to_numpy, torch
 from tests.support.processes import Ranks
 
-RANKS = Ranks(2, env={"HYPER_PARALLEL_CHECK": "1"})
+RANKS = Ranks(2, env={"HYPER_PARALLEL_CHECK": "1", "HYPER_PARALLEL_TIMEOUT": "120"})
 LINE = hp.Layout((2,), ("x",))
 ROWS, WHOLE = LINE("x", None), LINE(None)
 DATA, WEIGHT = floats(1, 3), floats(3)  # rank 1 holds no row

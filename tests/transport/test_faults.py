@@ -71,8 +71,9 @@ def test_a_rank_that_fails_before_it_joins_ends_the_job(script):
     assert status == 1 and "Rank 1 exited with status 1" in output and "the user's own hook" in output
 
 
-def test_waiting_for_a_rank_that_has_left_raises(script):
-    job = script("rank, x = start()\nif rank == 1: raise SystemExit(0)\nx.full_tensor()")
+@pytest.mark.parametrize("leaving", ["sys.exit(0)", "raise SystemExit(0)"])
+def test_waiting_for_a_rank_that_has_left_raises(script, leaving):
+    job = script(f"rank, x = start()\nif rank == 1: {leaving}\nx.full_tensor()")
     status, output = run_script(2, [job], timeout=120)
     assert status == 1
     assert "Rank 1 has exited, so it will never join all_gather over tp" in output and "job.py:10" in output

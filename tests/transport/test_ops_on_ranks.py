@@ -12,7 +12,7 @@ import hyper_parallel as hp
 from tests.support.frameworks import F, Tensors, floats, integers, mint, ms, ops, to_numpy, torch
 from tests.support.processes import Ranks
 
-CHECKED = {"HYPER_PARALLEL_CHECK": "1"}
+CHECKED = {"HYPER_PARALLEL_CHECK": "1", "HYPER_PARALLEL_TIMEOUT": "120"}
 MPI, GLOO, MCCL = Ranks(2, "mpiexec", CHECKED), Ranks(2, "torchrun", CHECKED), Ranks(2, "msrun", CHECKED)
 LINE = hp.Layout((2,), ("x",))
 LAYOUTS = {
