@@ -53,12 +53,12 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml ci/constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c ci/constraints.txt -e ".[demo,plan,dev]"
+	$(BIN)/python -m pip install -q -c ci/constraints.txt -e ".[demo,hf,dev]"
 	touch $@
 
 .venv-torch-%:
 	$(PYTHON) -m venv $@
-	$@/bin/python -m pip install -q "torch==$*.*" -e ".[plan,dev]" || { rm -rf $@; exit 1; }
+	$@/bin/python -m pip install -q "torch==$*.*" -e ".[hf,dev]" || { rm -rf $@; exit 1; }
 
 clean:
 	rm -rf $(VENV) .venv-torch-* .coverage* .mypy_cache .ruff_cache .pytest_cache .import_linter_cache *.egg-info

@@ -105,7 +105,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`from_torch_dtensor` and `to_torch_dtensor` are public too. They import PyTorch, so they load on first use."""
+    """`hf`, `from_torch_dtensor` and `to_torch_dtensor` are public too. They import PyTorch, so load on first use."""
+    if name == "hf":
+        return importlib.import_module("hyper_parallel.hf")
     if name in ("from_torch_dtensor", "to_torch_dtensor"):
         return getattr(importlib.import_module("hyper_parallel.frameworks.torch.interop"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""`transformers`, PEFT and `Trainer` on a mesh. This needs the `hf` extra."""
