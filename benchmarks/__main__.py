@@ -8,7 +8,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import link, report
 from benchmarks.harness import RANKS, Result, world
 from hyper_parallel.launch.local_job import launch
 
@@ -22,17 +22,30 @@ NAMES = (
     "experts",
     "decoding",
     "training",
+    "link_data_parallel",
+    "link_fully_shard",
     "plain_check",
     "scaling",
 )
 
 
-def launched(name: str) -> list[Result]:
+def measured(name: str) -> list[Result]:
+    if not name.startswith("link_"):
+        return launched(name, [], {})
+    try:
+        with link.namespaces() as env:
+            return launched(name, ["-m", link.__name__], env)
+    except link.Unavailable as reason:
+        print(f"Skipped {name}: {reason}.", end="\n\n", flush=True)
+        return []
+
+
+def launched(name: str, prefix: list[str], env: dict[str, str]) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
         launch(
             1 if name == "mindspore_op" else RANKS,
-            ["-m", "benchmarks", name],
-            env={"BENCH_FOLDER": folder, "OMP_NUM_THREADS": "1"},
+            [*prefix, "-m", "benchmarks", name],
+            env={"BENCH_FOLDER": folder, "OMP_NUM_THREADS": "1", **env},
         )
         results = [Result(**fields) for fields in json.loads(Path(folder, "results.json").read_text())]
     print(report.table(results), end="\n\n", flush=True)
@@ -55,7 +68,7 @@ def main() -> None:
     if "BENCH_FOLDER" in os.environ:
         as_rank(arguments.names[0], os.environ["BENCH_FOLDER"])
         return
-    results = [result for name in arguments.names or NAMES for result in launched(name)]
+    results = [result for name in arguments.names or NAMES for result in measured(name)]
     if arguments.write:
         report.write(results)
 

@@ -52,7 +52,7 @@ def _transports() -> dict[str, Transport]:
 
     mpi = current_transport()
     torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
     dist.init_process_group("gloo", f"file://{os.environ['BENCH_FOLDER']}/store", rank=mpi.rank, world_size=RANKS)
     return {"MPI": mpi, "gloo": TorchTransport(mpi.settings)}
 
