@@ -24,7 +24,7 @@ def measure() -> Iterator[Result]:
         "fully_shard step",
         "PyTorch",
         theirs,
-        lambda model: hp.fully_shard(model, mesh),
+        lambda model: hp.fully_shard(model, mesh, "tp"),
         mesh,
         models_sent=1.5,
         target=0.8,
