@@ -1,1 +1,5 @@
 """`transformers`, PEFT and `Trainer` on a mesh. This needs the `hf` extra."""
+
+from hyper_parallel.hf.plans import plan
+
+__all__ = ["plan"]

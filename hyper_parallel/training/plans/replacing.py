@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 from hyper_parallel.base.modules import PLAN, Module, Modules
 from hyper_parallel.dispatch import at_rest
-from hyper_parallel.tensor import DTensor, Operand, Planned, set_planned
+from hyper_parallel.layout import Layout
+from hyper_parallel.tensor import DTensor, Operand, Planned, blocks_of, set_planned
 from hyper_parallel.tensor.distribute import distribute_tensor
+from hyper_parallel.training.plans.wrappers import lora_layouts, wrapped_by
 
 _successors: dict[int, DTensor] = {}
 """By its id, what stands for a plain parameter that was assigned, so that assigning it again makes a tie."""
@@ -20,6 +22,7 @@ class ModulePlan:
     modules: Modules
     tensors: dict[str, Planned] = field(default_factory=dict)
     setups: list[Callable[[Module], object]] = field(default_factory=list)
+    weight: Layout | None = None  # of the module's matrix as the plan wrote it, for a LoRA layer that comes later
 
     def set_up(self, module: Module, setup: Callable[[Module], object]) -> None:
         """Call `setup` on the module, and on any that takes its place."""
@@ -68,10 +71,14 @@ class ModulePlan:
     def hand_on(self, old: Module, new: Module) -> None:
         """Shard `new`, which takes the place of this plan's module, as far as it is of the same kind."""
         modules = self.modules
+        if PLAN not in vars(new) and any(layer is old for layer in wrapped_by(modules, new).values()):
+            self._extend_to(new)
+            return
         if PLAN in vars(new) or not (isinstance(new, type(old)) or isinstance(old, type(new))):
             return
         plan = plan_of(modules, new)
         plan.tensors.update(self.tensors)
+        plan.weight = self.weight
         for slot in modules.own_slots(new):
             place = plan.placed_parameter if slot.is_parameter else plan.placed_buffer
             modules.replace(slot, place(slot.attribute, slot.tensor))
@@ -80,6 +87,17 @@ class ModulePlan:
             modules.child_assigned(before.get(name), child)
         for setup in self.setups:
             plan.set_up(new, setup)
+
+    def _extend_to(self, wrapper: Module) -> None:
+        """Split the tensors of a LoRA layer that has been put around this plan's module."""
+        if self.weight is None:
+            return
+        name = self.tensors["weight"].name.rpartition(".")[0]
+        for slot, layout in lora_layouts(self.modules, wrapper, name, self.weight):
+            plan = plan_of(self.modules, slot.module)
+            plan.tensors[slot.attribute] = Planned(layout.with_shape(slot.tensor.shape), slot.path, blocks_of(layout))
+            if not self.modules.lacks_storage(slot.tensor):  # else it is placed when its values are assigned
+                self.modules.replace(slot, plan.placed_parameter(slot.attribute, slot.tensor))
 
 
 def plan_of(modules: Modules, module: Module) -> ModulePlan:

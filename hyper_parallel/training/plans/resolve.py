@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 from hyper_parallel.base import LayoutError
 from hyper_parallel.base.modules import Module, Modules, Slot, joined
 from hyper_parallel.layout import DeviceMesh, Layout, Placement
-from hyper_parallel.training.plans.styles import Style
+from hyper_parallel.training.plans.styles import Setup, Style
+from hyper_parallel.training.plans.wrappers import innermost, lora_layouts, original_paths, wrapped_by
 
 ENDS = ("input", "output")
 
@@ -20,6 +21,9 @@ PlanEntry: TypeAlias = LayoutLike | Style
 Plan = Mapping[str, PlanEntry]
 """What the names that match each glob pattern get."""
 
+Names = dict[str, list[str]]
+"""The paths that each name stands for. What PEFT has wrapped also answers to the name that it had before."""
+
 
 @dataclass
 class ResolvedPlan:
@@ -28,6 +32,7 @@ class ResolvedPlan:
     tensors: list[tuple[list[Slot], Layout | None]] = field(default_factory=list)  # tied slots come together
     written: dict[str, Layout] = field(default_factory=dict)  # by the first name of each tensor that the plan names
     ends: dict[tuple[str, str], LayoutLike] = field(default_factory=dict)  # by (module path, "input" or "output")
+    setups: list[tuple[str, Setup]] = field(default_factory=list)  # each with the path of its module
 
 
 def mesh_of(mesh: DeviceMesh | Layout) -> DeviceMesh:
@@ -55,7 +60,8 @@ def resolve_plan(modules: Modules, model: Module, mesh: DeviceMesh, plan: Plan) 
         raise TypeError(
             f'A plan maps name patterns to layouts, as in {{"*.weight": ("tp", "None")}}, but got {plan!r}.'
         )
-    layers, slots = dict(modules.walk(model)), {slot.path: slot for slot in modules.slots(model)}
+    layers, originals = dict(modules.walk(model)), original_paths(modules, model)
+    layer_names, tensor_names = _layer_names(layers, originals), _tensor_names(modules, layers, originals)
     resolved = ResolvedPlan()
     entries_by_name: dict[str, list[tuple[str, LayoutLike]]] = {}
     for pattern, spec in plan.items():
@@ -63,23 +69,65 @@ def resolve_plan(modules: Modules, model: Module, mesh: DeviceMesh, plan: Plan) 
         if colon and end not in ENDS:
             raise LayoutError(f'The plan\'s pattern {pattern!r} ends in {end!r}. Use ":input" or ":output".')
         if colon:
-            resolved.ends.update({(path, end): spec for path in matches(glob, layers, "module")})
+            resolved.ends.update({(path, end): spec for path in _paths(glob, layer_names, "module")})
         elif isinstance(spec, Style):
-            for path in matches(glob, layers, "module"):
-                for name, entries in spec.entries(path, layers[path], modules.parameters(layers[path])).items():
-                    entries_by_name.setdefault(joined(path, name), []).append((pattern, entries))
+            for outer in _paths(glob, layer_names, "module"):
+                resolved.setups += [(outer, setup) for setup in spec.setups(outer, mesh)]
+                for path, layer in innermost(modules, layers[outer], outer):
+                    for name, entries in spec.entries(path, layer, modules.parameters(layer), mesh).items():
+                        entries_by_name.setdefault(joined(path, name), []).append((pattern, entries))
         else:
-            for path in matches(glob, slots, "parameter or buffer"):
+            for path in _paths(glob, tensor_names, "parameter or buffer"):
                 entries_by_name.setdefault(path, []).append((pattern, spec))
-    for group in modules.tied_slots(model):
-        if (layout := _agreed_layout(group, entries_by_name, mesh)) is not None:
+    groups = modules.tied_slots(model)
+    agreed = [(group, _agreed_layout(group, entries_by_name, mesh)) for group in groups]
+    written = {slot.path: layout for group, layout in agreed if layout is not None for slot in group}
+    written = _following(modules, layers, written) | written
+    for group in groups:
+        if (layout := written.get(group[0].path)) is not None:
             resolved.written[group[0].path] = layout
         resolved.tensors.append((group, layout and layout.with_shape(group[0].tensor.shape)))
     return resolved
 
 
+def _layer_names(layers: Mapping[str, Module], originals: Mapping[str, str]) -> Names:
+    """Of the modules that share an original path, the outermost wrapper answers to it."""
+    return {original: [path] for path, original in reversed(originals.items())} | {path: [path] for path in layers}
+
+
+def _tensor_names(modules: Modules, layers: Mapping[str, Module], originals: Mapping[str, str]) -> Names:
+    names: Names = {}
+    for path, layer in layers.items():
+        for slot in modules.own_slots(layer, path):
+            for name in {slot.path: None, joined(originals.get(path, path), slot.attribute): None}:
+                names.setdefault(name, []).append(slot.path)
+    return names
+
+
+def _paths(pattern: str, names: Names, what: str) -> list[str]:
+    return list(dict.fromkeys(path for name in matches(pattern, names, what) for path in names[name]))
+
+
+def _following(modules: Modules, layers: Mapping[str, Module], written: Mapping[str, Layout]) -> dict[str, Layout]:
+    """The layouts of LoRA's tensors, which follow from those of the matrices that they adapt."""
+    following = {}
+    for path, layer in layers.items():
+        if wrapped_by(modules, layer):
+            inner, _ = next(innermost(modules, layer, path))
+            if (weight := written.get(joined(inner, "weight"))) is not None:
+                following.update({slot.path: layout for slot, layout in lora_layouts(modules, layer, path, weight)})
+    return following
+
+
+def is_exact(pattern: str) -> bool:
+    return not set(pattern) & set("*?[")
+
+
 def matches(pattern: str, names: Collection[str], what: str) -> list[str]:
-    found = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+    if is_exact(pattern):
+        found = [pattern] if pattern in names else []
+    else:
+        found = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
     if not found:
         nearest = ", ".join(map(repr, difflib.get_close_matches(pattern, names, 3, cutoff=0))) or "none"
         raise LayoutError(f"The plan's pattern {pattern!r} matches no {what}. The nearest names are {nearest}.")
@@ -92,7 +140,7 @@ def _agreed_layout(
     """The one layout that the plan gives a tensor under all its names, as written. Exact names overrule wildcards."""
     shape = tuple(group[0].tensor.shape)
     found = [(slot.path, pattern, spec) for slot in group for pattern, spec in entries_by_name.get(slot.path, ())]
-    found = [match for match in found if not set(match[1]) & set("*?[")] or found
+    found = [match for match in found if is_exact(match[1])] or found
     layouts, written = {}, None
     for path, pattern, spec in found:
         try:

@@ -52,6 +52,8 @@ def apply_plan(modules: Modules, model: Module, mesh: DeviceMesh, resolved: Reso
 
     for layer, hook in hooks:
         plan_of(modules, layer).set_up(layer, hook.install)
+    for path, setup in resolved.setups:
+        plan_of(modules, layers[path]).set_up(layers[path], setup)
     for layer in {id(layer): layer for layer in layers.values()}.values():
         plan = plan_of(modules, layer)
         if is_composite_norm(layer) and not modules.children(layer) and settle_before not in plan.setups:
@@ -128,7 +130,10 @@ def _record(modules: Modules, groups: list[list[Slot]], written: Mapping[str, La
             continue  # a buffer that the model's own code has distributed
         set_planned(tensor, Planned(tensor.layout, first.path, blocks, model))
         for slot in slots:
-            plan_of(modules, slot.module).tensors[slot.attribute] = Planned(tensor.layout, slot.path, blocks, model)
+            plan = plan_of(modules, slot.module)
+            plan.tensors[slot.attribute] = Planned(tensor.layout, slot.path, blocks, model)
+            if slot.attribute == "weight" and first.path in written:
+                plan.weight = written[first.path]
 
 
 def _is_declared(modules: Modules, tensor: Operand) -> bool:
