@@ -9,6 +9,7 @@ import pytest
 from hyper_parallel.dispatch import fallback, registry
 from tests.support.frameworks import FRAMEWORKS, Tensors
 from tests.support.processes import JOB_SECONDS
+from tests.support.spoiling import Spoiler
 
 collect_ignore = ["device"]  # unless it is asked for; test_device_suite.py runs it in a process of its own
 
@@ -33,6 +34,15 @@ def _fresh_state():
     for name in list(registry.user_ops):
         registry.unregister(name)
     fallback.warned.clear()
+
+
+@pytest.fixture(autouse=True)
+def spoiler():
+    """Fails a test that writes what a started collective sends, or that never waits for one."""
+    with pytest.MonkeyPatch.context() as patch:
+        spoiler = Spoiler().install(patch)
+        yield spoiler
+    assert not spoiler.unfinished, "started, but never waited for"
 
 
 @pytest.fixture(params=FRAMEWORKS)

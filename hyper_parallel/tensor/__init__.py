@@ -1,6 +1,6 @@
 """The distributed tensor, its moves between layouts, and the convention for its gradients."""
 
-from hyper_parallel.tensor.communicate import enclosing_op, hosted, open_mesh, share_values
+from hyper_parallel.tensor.communicate import enclosing_op, hosted, open_mesh, share_values, start_collective
 from hyper_parallel.tensor.dtensor import (
     DTensor,
     Operand,

@@ -10,8 +10,9 @@ from hyper_parallel.base import Array, Framework, LayoutError, framework_named
 from hyper_parallel.launch.world import current_transport, refreshed_transport
 from hyper_parallel.layout import DeviceMesh, acting_rank
 from hyper_parallel.tensor.strict import Why
-from hyper_parallel.tensor.trace import active_traces, recording
+from hyper_parallel.tensor.trace import Observed, is_observed
 from hyper_parallel.transport.base import Collective, Post
+from hyper_parallel.transport.handle import Handle
 from hyper_parallel.transport.process import share_json
 
 enclosing_op: ContextVar[str | None] = ContextVar("enclosing_op", default=None)
@@ -30,19 +31,38 @@ def open_mesh(mesh: DeviceMesh, whole_job: bool) -> None:
 
 def communicate(collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
     """Run and record a collective."""
+    collective, transport = _admitted(collective), current_transport()
+    if not is_observed():
+        return transport.run(collective, xp, posts)
+    with Observed(collective, xp.dtype(posts[0].buffer)).running():
+        return transport.run(collective, xp, posts)
+
+
+def start_collective(collective: Collective, xp: Framework, posts: list[Post]) -> Handle[list[Array]]:
+    """Start and record a collective, which goes on while this rank computes."""
+    collective, transport = _admitted(collective), current_transport()
+    if not is_observed():
+        return transport.start(collective, xp, posts)
+    observed = Observed(collective, xp.dtype(posts[0].buffer))
+    with observed.running("start "):
+        handle = transport.start(collective, xp, posts)
+
+    def finish() -> list[Array]:
+        with observed.running("wait "):
+            return handle.wait()
+
+    return Handle(finish)
+
+
+def _admitted(collective: Collective) -> Collective:
+    """`collective` in the name of the op that the user called. Raises where none may run."""
     if acting_rank.get() is not None:
         raise LayoutError(
             f"{collective.op} needs a collective ({collective.kind}) inside a kernel or hp.custom_shard, where ranks "
             "work alone. Do it before or after that function, or declare the function's output as pending."
         )
     outer = enclosing_op.get()
-    if outer is not None:
-        collective = collective._replace(op=outer)
-    transport = current_transport()
-    if not active_traces:
-        return transport.run(collective, xp, posts)
-    with recording(collective, collective.elements * xp.dtype(posts[0].buffer).itemsize):
-        return transport.run(collective, xp, posts)
+    return collective if outer is None else collective._replace(op=outer)
 
 
 def share_numbers(mesh: DeviceMesh, rows: Sequence[Sequence[int]], why: Why) -> np.ndarray:

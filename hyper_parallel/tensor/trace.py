@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from hyper_parallel.base import DType
 from hyper_parallel.base.callsite import running_module, user_line
 from hyper_parallel.base.display import as_html, as_text, readable_bytes
 from hyper_parallel.layout import current_rank
@@ -28,7 +29,9 @@ class Record:
     where: str  # the user's "file:line"; in a backward pass, that of the forward op
     module: str  # the path of the layer within its model
     start: float = dataclasses.field(default=0.0, compare=False)  # seconds since the epoch
-    seconds: float = dataclasses.field(default=0.0, compare=False)  # the host's time, which a device may outlast
+    seconds: float = dataclasses.field(
+        default=0.0, compare=False
+    )  # until the host has waited; a device may take longer
 
 
 class Trace:
@@ -112,6 +115,14 @@ def _saved(content: dict[str, Any], path: str | os.PathLike[str] | None) -> str:
     return text
 
 
+class Profiler(NamedTuple):
+    """A framework's profiler."""
+
+    is_on: Callable[[], bool]
+    range: Callable[[str], contextlib.AbstractContextManager[object]]
+
+
+profilers: list[Profiler] = []
 active_traces: list[Trace] = []
 _forward_site: ContextVar[tuple[str, str] | None] = ContextVar("forward_site", default=None)
 
@@ -121,15 +132,32 @@ def trace() -> Trace:
     return Trace()
 
 
-@contextlib.contextmanager
-def recording(collective: Collective, nbytes: int) -> Iterator[None]:
-    """Record the collective that runs in this block."""
-    site, start = _site(), time.time()
-    try:
-        yield
-    finally:
-        kind, axes, _, op, reason, *_ = collective
-        _add(Record(kind, axes, nbytes, op, reason, *site, start, time.time() - start))
+def is_observed() -> bool:
+    """Whether a trace or a framework's profiler is on."""
+    return bool(active_traces) or any(profiler.is_on() for profiler in profilers)
+
+
+class Observed:
+    """A collective that is beginning, as traces and profilers see it."""
+
+    def __init__(self, collective: Collective, dtype: DType) -> None:
+        kind, axes, elements, op, reason, *_ = collective
+        nbytes, site = elements * dtype.itemsize, _site() if active_traces else ("", "")
+        self._record = Record(kind, axes, nbytes, op, reason, *site, time.time())
+        self._label = f"{kind}{' over ' if axes else ''}{', '.join(axes)}, {nbytes} bytes, for {op}"
+        _add(self._record)
+
+    @contextlib.contextmanager
+    def running(self, phase: str = "") -> Iterator[None]:
+        """The host works on it, or waits for it, in this block."""
+        with contextlib.ExitStack() as ranges:
+            for profiler in profilers:
+                if profiler.is_on():
+                    ranges.enter_context(profiler.range(f"hp::{phase}{self._label}"))
+            try:
+                yield
+            finally:
+                vars(self._record)["seconds"] = time.time() - self._record.start  # frozen for all others
 
 
 def record_fallback(name: str) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hyper_parallel.base import Array, Framework
 from hyper_parallel.layout import DeviceMesh
+from hyper_parallel.transport.handle import Handle
 
 
 class Post(NamedTuple):
@@ -65,6 +66,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def run(self, collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
         """Each hosted rank's result, on the device of its buffer and sharing memory with nothing else."""
+
+    def start(self, collective: Collective, xp: Framework, posts: list[Post]) -> Handle[list[Array]]:
+        """Begin what `run` does, with the same bits as the result. All members start a reduction, or all run it."""
+        return Handle.done(self.run(collective, xp, posts))
 
 
 def spans(counts: Iterable[int]) -> list[slice]:

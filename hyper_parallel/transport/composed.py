@@ -10,7 +10,8 @@ an uneven all-gather       a broadcast from each member that has something
 an exchange                broadcasts within pairs of ranks
 ========================== ===============================================================
 
-Each of these delivers exactly the bytes of the collective that it replaces.
+Each of these delivers exactly the bytes of the collective that it replaces. Its first part goes on while the caller
+computes, and the rest begins in `wait`.
 """
 
 import abc
@@ -21,6 +22,8 @@ import numpy as np
 
 from hyper_parallel.base import Array, DType, Framework, dtype_named
 from hyper_parallel.transport.base import Collective, Post, even_counts, parts_of
+from hyper_parallel.transport.engine import Engine
+from hyper_parallel.transport.handle import Handle
 
 Members = tuple[int, ...]  # ascending
 _BYTE = dtype_named("int8")
@@ -31,7 +34,7 @@ def exact_reductions(floats: Sequence[str], integers: Sequence[str]) -> frozense
     return frozenset({*itertools.product(["sum"], [*floats, *integers]), *itertools.product(["max", "min"], integers)})
 
 
-class Engine(abc.ABC):
+class ComposedEngine(Engine):
     """The collectives of a device library. They take flat tensors from `placed`, and leave them unchanged."""
 
     xp: Framework
@@ -51,96 +54,96 @@ class Engine(abc.ABC):
         """The bytes of `x`, which is not empty, as another type."""
 
     @abc.abstractmethod
-    def all_reduce(self, members: Members, x: Array, reduction: str) -> Array: ...
+    def all_reduce(self, members: Members, x: Array, reduction: str) -> Handle[Array]: ...
 
     @abc.abstractmethod
-    def reduce_scatter(self, members: Members, x: Array, reduction: str) -> Array:
+    def reduce_scatter(self, members: Members, x: Array, reduction: str) -> Handle[Array]:
         """In equal parts."""
 
     @abc.abstractmethod
-    def all_gather(self, members: Members, x: Array) -> Array:
+    def all_gather(self, members: Members, x: Array) -> Handle[Array]:
         """Of equal parts."""
 
     @abc.abstractmethod
-    def broadcast(self, members: Members, x: Array, root: int) -> Array:
+    def broadcast(self, members: Members, x: Array, root: int) -> Handle[Array]:
         """The `x` of the member at place `root`. The others pass storage of that size, which may be overwritten."""
 
-    def exchange(self, members: Members, x: Array, sends: Sequence[int], receives: Sequence[int]) -> Array:
+    def exchange(self, members: Members, x: Array, sends: Sequence[int], receives: Sequence[int]) -> Handle[Array]:
         """Two members meet in the round that their places add up to, so all pairs of a round work at once."""
         xp, place, outgoing = self.xp, members.index(self.rank), parts_of(self.xp, x, sends)
-        parts = list(outgoing)
+        parts, sent = list(map(Handle.done, outgoing)), []
         for peer in [(turn - place) % len(members) for turn in range(len(members))]:
             places = sorted({place, peer})
             pair = tuple(members[i] for i in places)
             for root, sender in enumerate(places if peer != place else ()):
                 if sender == peer:
-                    parts[peer] = xp.empty((receives[peer],), x)
-                if sender == peer and receives[peer]:
-                    parts[peer] = self.broadcast(pair, parts[peer], root)
-                elif sender == place and sends[peer]:
-                    self.broadcast(pair, outgoing[peer], root)
-        return xp.concat(parts, 0)
+                    slot = xp.empty((receives[peer],), x)
+                    parts[peer] = self.broadcast(pair, slot, root) if receives[peer] else Handle.done(slot)
+                elif sends[peer]:
+                    sent.append(self.broadcast(pair, outgoing[peer], root))
+        return Handle.all([*parts, *sent]).then(lambda found: xp.concat(found[: len(parts)], 0))
 
-    def uneven_all_gather(self, members: Members, x: Array, counts: Sequence[int]) -> Array:
+    def uneven_all_gather(self, members: Members, x: Array, counts: Sequence[int]) -> Handle[Array]:
         parts = [
             self.broadcast(members, x if member == self.rank else self.xp.empty((count,), x), root)
             for root, (member, count) in enumerate(zip(members, counts))
             if count
         ]
-        return self.xp.concat(parts, 0)
+        return Handle.all(parts).then(lambda found: self.xp.concat(found, 0))
 
-
-def run_composed(engine: Engine, collective: Collective, xp: Framework, post: Post) -> Array:
-    """This rank's result. Every choice here depends only on what all members of the group know."""
-    if len(post.group) == 1:
-        return xp.clone(post.buffer)
-    members = tuple(sorted(post.group))
-    ascending = [post.group.index(member) for member in members]
-    sends, receives = ([each[i] for i in ascending if each] for each in (post.send_counts, post.receive_counts))
-    call, buffer = _Call(engine, xp, members), post.buffer
-    if collective.kind in ("all_gather", "broadcast"):
-        result = call.all_gather(buffer, receives)
-    elif collective.reduction is None:
-        result = call.exchange(_permuted(xp, buffer, post.send_counts, ascending), sends, receives)
-    elif collective.kind == "all_reduce":
-        return call.all_reduce(buffer, collective.reduction)
-    else:
-        return call.reduce_scatter(_permuted(xp, buffer, post.send_counts, ascending), sends, collective.reduction)
-    return _permuted(xp, result, receives, [members.index(member) for member in post.group])
+    def start(self, collective: Collective, xp: Framework, post: Post) -> Handle[Array]:
+        """Every choice here depends only on what all members of the group know."""
+        if len(post.group) == 1:
+            return Handle.done(xp.clone(post.buffer))
+        members = tuple(sorted(post.group))
+        ascending = [post.group.index(member) for member in members]
+        sends, receives = ([each[i] for i in ascending if each] for each in (post.send_counts, post.receive_counts))
+        call, buffer = _Call(self, xp, members), post.buffer
+        if collective.kind in ("all_gather", "broadcast"):
+            handle = call.all_gather(buffer, receives)
+        elif collective.reduction is None:
+            handle = call.exchange(_permuted(xp, buffer, post.send_counts, ascending), sends, receives)
+        elif collective.kind == "all_reduce":
+            return call.all_reduce(buffer, collective.reduction)
+        else:
+            return call.reduce_scatter(_permuted(xp, buffer, post.send_counts, ascending), sends, collective.reduction)
+        order = [members.index(member) for member in post.group]
+        return handle.then(lambda result: _permuted(xp, result, receives, order))
 
 
 class _Call:
     """Collectives among `members` on the buffers of any framework, which does the arithmetic that the engine can't."""
 
-    def __init__(self, engine: Engine, xp: Framework, members: Members) -> None:
+    def __init__(self, engine: ComposedEngine, xp: Framework, members: Members) -> None:
         self._engine, self._xp, self._members = engine, xp, members
 
-    def all_reduce(self, x: Array, reduction: str) -> Array:
+    def all_reduce(self, x: Array, reduction: str) -> Handle[Array]:
         engine = self._engine
         if x.shape[0] and self._is_among(engine.all_reduces, x, reduction):
-            return engine.placed(engine.all_reduce(self._members, engine.placed(x), reduction), x)
+            return self._beside(x, engine.all_reduce(self._members, engine.placed(x), reduction))
         counts = even_counts(x.shape[0], len(self._members))
-        return self.all_gather(self.reduce_scatter(x, counts, reduction), counts)
+        return self.reduce_scatter(x, counts, reduction).then(lambda part: self.all_gather(part, counts).wait())
 
-    def reduce_scatter(self, x: Array, counts: list[int], reduction: str) -> Array:
+    def reduce_scatter(self, x: Array, counts: list[int], reduction: str) -> Handle[Array]:
         engine, xp, members = self._engine, self._xp, self._members
         if not any(counts):
-            return xp.empty((0,), x)
+            return Handle.done(xp.empty((0,), x))
         if min(counts) == max(counts) and self._is_among(engine.reduce_scatters, x, reduction):
-            return engine.placed(engine.reduce_scatter(members, engine.placed(x), reduction), x)
+            return self._beside(x, engine.reduce_scatter(members, engine.placed(x), reduction))
         own = counts[members.index(engine.rank)]
-        terms = self.exchange(x, counts, [own] * len(members))
-        return xp.reduce_first(xp.reshape(terms, (len(members), own)), reduction) if own else terms
+        return self.exchange(x, counts, [own] * len(members)).then(
+            lambda terms: xp.reduce_first(xp.reshape(terms, (len(members), own)), reduction) if own else terms
+        )
 
-    def all_gather(self, x: Array, counts: list[int]) -> Array:
+    def all_gather(self, x: Array, counts: list[int]) -> Handle[Array]:
         engine, members = self._engine, self._members
         if not any(counts):
-            return self._xp.empty((0,), x)
+            return Handle.done(self._xp.empty((0,), x))
         if min(counts) == max(counts):
             return self._carried(x, lambda wire, _: engine.all_gather(members, wire))
         return self._carried(x, lambda wire, width: engine.uneven_all_gather(members, wire, _scaled(counts, width)))
 
-    def exchange(self, x: Array, sends: list[int], receives: list[int]) -> Array:
+    def exchange(self, x: Array, sends: list[int], receives: list[int]) -> Handle[Array]:
         return self._carried(
             x,
             lambda wire, width: self._engine.exchange(
@@ -148,23 +151,30 @@ class _Call:
             ),
         )
 
+    def _beside(self, x: Array, handle: Handle[Array]) -> Handle[Array]:
+        return handle.then(lambda result: self._engine.placed(result, x))
+
     def _is_among(self, native: frozenset[tuple[str, str]], x: Array, reduction: str) -> bool:
         return self._xp is self._engine.xp and (reduction, self._xp.dtype(x).name) in native
 
-    def _carried(self, x: Array, move: Callable[[Array, int], Array]) -> Array:
+    def _carried(self, x: Array, move: Callable[[Array, int], Handle[Array]]) -> Handle[Array]:
         """``move(wire, width)`` for `x` as a tensor that the engine takes, in which an element takes `width`."""
         engine, xp, dtype = self._engine, self._xp, self._xp.dtype(x)
         if xp is not engine.xp:
             data = np.ascontiguousarray(xp.to_numpy(x))
+
+            def converted(moved: Array) -> Array:
+                found = engine.xp.to_numpy(moved).view(data.dtype) if moved.shape[0] else np.empty(0, data.dtype)
+                return found if xp.name == "numpy" else xp.from_numpy(found, x, dtype)
+
             wire = engine.placed(engine.xp.from_numpy(data.view(np.int8) if data.size else np.empty(0, np.int8)))
-            moved = move(wire, data.itemsize)
-            data = engine.xp.to_numpy(moved).view(data.dtype) if moved.shape[0] else np.empty(0, data.dtype)
-            return data if xp.name == "numpy" else xp.from_numpy(data, x, dtype)
+            return move(wire, data.itemsize).then(converted)
         if dtype.name in engine.carries:
-            return engine.placed(move(engine.placed(x), 1), x)
+            return self._beside(x, move(engine.placed(x), 1))
         wire = engine.viewed(engine.placed(x), _BYTE) if x.shape[0] else xp.from_numpy(np.empty(0, np.int8))
-        moved = move(engine.placed(wire), dtype.itemsize)
-        return engine.placed(engine.viewed(moved, dtype), x) if moved.shape[0] else xp.empty((0,), x)
+        return move(engine.placed(wire), dtype.itemsize).then(
+            lambda moved: engine.placed(engine.viewed(moved, dtype), x) if moved.shape[0] else xp.empty((0,), x)
+        )
 
 
 def _scaled(counts: list[int], width: int) -> list[int]:

@@ -13,8 +13,10 @@ import torch
 
 from hyper_parallel.base import Array, DType, Framework
 from hyper_parallel.transport.base import Collective, Post, even_counts, spans
+from hyper_parallel.transport.host import Channel, Finish, HostEngine
 
 SWAP_BYTES = 1 << 22  # up to here two ranks swap whole buffers: one round beats two that each add half as much
+_SMALL_BYTES = 1 << 16  # about what a socket takes at once
 
 _ARITHMETIC: dict[str, tuple[Any, Any]] = {
     "sum": (np.add, torch.add),
@@ -28,49 +30,52 @@ Request = Any
 """Gloo's handle on a message that is under way."""
 
 
-class Gloo:
+class Gloo(HostEngine):
     """Gloo's send and recv run on the calling thread and copy nothing, which none of its collectives can match."""
 
     def __init__(self, backend: Any, patience: timedelta) -> None:
+        super().__init__()
         self._send, self._receive, self._patience = backend.send, backend.recv, patience
 
-    def run(self, collective: Collective, xp: Framework, post: Post) -> Array:
-        dtype, data = xp.dtype(post.buffer), np.ascontiguousarray(xp.to_numpy(post.buffer))
-        kind, group, place = collective.kind, post.group, post.group.index(post.rank)
-        if collective.reduction is None:
-            result = np.empty(sum(post.receive_counts), data.dtype)
-            sends = [data] * len(group) if kind in ("all_gather", "broadcast") else _cut(data, post.send_counts)
-            slots = _cut(result, post.receive_counts)
-            requests = self._swap(group, place, sends, slots)
-            slots[place][:] = sends[place]
-            self._wait(requests)
-        elif kind == "reduce_scatter":
-            result = np.empty(post.send_counts[place], data.dtype)
-            self._reduce(collective.reduction, dtype, group, place, _cut(data, post.send_counts), result)
-        else:
-            result = self._all_reduce(collective.reduction, dtype, group, place, data)
-        return result if xp.name == "numpy" else xp.from_numpy(result, post.buffer, dtype)
+    def exchange(self, kind: str, data: np.ndarray, post: Post) -> Finish:
+        result, place = np.empty(sum(post.receive_counts), data.dtype), post.group.index(post.rank)
+        sends = [data] * len(post.group) if kind in ("all_gather", "broadcast") else _cut(data, post.send_counts)
+        slots = _cut(result, post.receive_counts)
+        requests = self._swap(post, Channel.CALLER, sends, slots)
+        slots[place][:] = sends[place]
 
-    def _all_reduce(
-        self, reduction: str, dtype: DType, group: tuple[int, ...], place: int, data: np.ndarray
-    ) -> np.ndarray:
-        result = np.empty(data.size, data.dtype)
-        if len(group) == 2 and data.nbytes <= SWAP_BYTES:
-            self._reduce(reduction, dtype, group, place, [data, data], result)
+        def finish() -> np.ndarray:
+            self._wait(requests)
             return result
-        counts = even_counts(data.size, len(group))
-        slots = _cut(result, counts)
-        self._reduce(reduction, dtype, group, place, _cut(data, counts), slots[place])
-        self._wait(self._swap(group, place, [slots[place]] * len(group), slots))
+
+        return finish
+
+    def reduce(
+        self, collective: Collective, xp: Framework, dtype: DType, data: np.ndarray, post: Post, channel: Channel
+    ) -> np.ndarray:
+        reduction, members, place = collective.reduction, len(post.group), post.group.index(post.rank)
+        assert reduction is not None
+        is_scattered = collective.kind == "reduce_scatter"
+        result = np.empty(post.send_counts[place] if is_scattered else data.size, data.dtype)
+        if is_scattered:
+            self._reduce(reduction, dtype, post, channel, _cut(data, post.send_counts), result)
+        elif members == 2 and data.nbytes <= SWAP_BYTES:
+            self._reduce(reduction, dtype, post, channel, [data, data], result)
+        else:
+            counts = even_counts(data.size, members)
+            slots = _cut(result, counts)
+            self._reduce(reduction, dtype, post, channel, _cut(data, counts), slots[place])
+            self._wait(self._swap(post, channel, [slots[place]] * members, slots))
         return result
 
     def _reduce(
-        self, reduction: str, dtype: DType, group: tuple[int, ...], place: int, parts: list[np.ndarray], out: np.ndarray
+        self, reduction: str, dtype: DType, post: Post, channel: Channel, parts: list[np.ndarray], out: np.ndarray
     ) -> None:
         """Send each member its part, and reduce this rank's into `out`, where the first term to come arrives."""
+        group, place = post.group, post.group.index(post.rank)
         terms = [out, *(np.empty_like(out) for _ in group[2:])][: len(group) - 1]
         terms.insert(place, parts[place])
-        self._wait(self._swap(group, place, parts, terms))
+        self._wait(self._swap(post, channel, parts, terms))
         total = terms[0]
         for term in terms[1:]:
             self._combine(reduction, dtype, total, term, out)
@@ -78,13 +83,16 @@ class Gloo:
         if total is not out:
             out[:] = total
 
-    def _swap(
-        self, group: tuple[int, ...], place: int, sends: list[np.ndarray], slots: list[np.ndarray]
-    ) -> list[Request]:
-        """Sends come first: gloo's own thread stalls more often when a receive is started or awaited before them."""
+    def _swap(self, post: Post, channel: Channel, sends: list[np.ndarray], slots: list[np.ndarray]) -> list[Request]:
+        """A peer sends once it hears of our receive, and that notice would queue behind a long message of ours, so
+        that the link carried one direction at a time. Short messages are sent first, which stalls gloo's thread less.
+        """
+        group, place, tag = post.group, post.group.index(post.rank), _TAG + channel
         others = range(place + 1 - len(group), place)  # from the next member on, so that all do not start on one
-        requests = [self._send([_bytes(sends[i])], group[i], _TAG) for i in others if sends[i].size]
-        return requests + [self._receive([_bytes(slots[i])], group[i], _TAG) for i in others if slots[i].size]
+        calls = [(self._send, sends), (self._receive, slots)]
+        if any(sends[i].nbytes > _SMALL_BYTES for i in others):
+            calls.reverse()
+        return [call([_bytes(parts[i])], group[i], tag) for call, parts in calls for i in others if parts[i].size]
 
     def _wait(self, requests: list[Request]) -> None:
         for request in requests:

@@ -13,9 +13,10 @@ from mindspore.communication._comm_helper import set_cluster_exit_with_exception
 from mindspore.mint import distributed
 
 from hyper_parallel.base import Array, DType, Framework, framework_named
-from hyper_parallel.transport.base import Collective, Post
-from hyper_parallel.transport.composed import Engine, Members, exact_reductions, run_composed
+from hyper_parallel.transport.composed import ComposedEngine, Members, exact_reductions
+from hyper_parallel.transport.engine import Engine, Marker
 from hyper_parallel.transport.errors import LaunchError
+from hyper_parallel.transport.handle import Handle
 from hyper_parallel.transport.process import JobSettings, ProcessTransport
 
 
@@ -31,11 +32,11 @@ class MindSporeTransport(ProcessTransport):
         super().__init__(communication.get_rank(), communication.get_group_size(), settings)
         self._engine = _ENGINES[ms.get_context("device_target")](xp, self.rank, self.world_size)
 
-    def run_post(self, collective: Collective, xp: Framework, post: Post) -> Array:
-        return run_composed(self._engine, collective, xp, post)
+    def engine_for(self, xp: Framework, buffer: Array) -> Engine:
+        return self._engine
 
 
-class Mccl(Engine):
+class Mccl(ComposedEngine):
     """The part of `mint.distributed` that every engine behind it has. mccl's send and recv corrupt later calls."""
 
     carries = frozenset({"int8", "int32", "float16", "float32"})
@@ -62,53 +63,76 @@ class Mccl(Engine):
     def viewed(self, x: Array, dtype: DType) -> Array:
         return x.view(getattr(ms, dtype.name))
 
-    def all_reduce(self, members: Members, x: Array, reduction: str) -> Array:
+    def all_reduce(self, members: Members, x: Array, reduction: str) -> Handle[Array]:
         result = self.xp.clone(x)
-        distributed.all_reduce(result, reduction, self._group(members))
-        return result
+        return _handle(distributed.all_reduce(result, reduction, self._group(members), async_op=True), result)
 
-    def reduce_scatter(self, members: Members, x: Array, reduction: str) -> Array:
+    def reduce_scatter(self, members: Members, x: Array, reduction: str) -> Handle[Array]:
         """Not for mccl itself, which lacks it."""
-        return _primitive(ops.ReduceScatter, reduction, self._group(members))(x)
+        result, group = self.xp.empty((x.shape[0] // len(members),), x), self._group(members)
+        return _handle(distributed.reduce_scatter_tensor(result, x, reduction, group, async_op=True), result, x)
 
-    def all_gather(self, members: Members, x: Array) -> Array:
+    def all_gather(self, members: Members, x: Array) -> Handle[Array]:
         parts = [self.xp.empty(x.shape, x) for _ in members]
-        distributed.all_gather(parts, x, self._group(members))
-        return self.xp.concat(parts, 0)
+        work = distributed.all_gather(parts, x, self._group(members), async_op=True)
+        return _handle(work, x).then(lambda _: self.xp.concat(parts, 0))
 
-    def broadcast(self, members: Members, x: Array, root: int) -> Array:
+    def broadcast(self, members: Members, x: Array, root: int) -> Handle[Array]:
         result = self.xp.clone(x) if members[root] == self.rank else x  # or the sender's tensor counts as written
-        distributed.broadcast(result, members[root], self._group(members))
-        return result
+        return _handle(distributed.broadcast(result, members[root], self._group(members), async_op=True), result)
+
+    def marker(self) -> Marker | None:
+        if self._target == "CPU":
+            return None
+        event = ms.runtime.Event()
+        event.record()
+        return event.query
 
 
 class Hccl(Mccl):
     carries = Mccl.carries | {"bfloat16"}
     all_reduces = reduce_scatters = exact_reductions(["float16", "bfloat16", "float32"], ["int32"])
 
-    def exchange(self, members: Members, x: Array, sends: Sequence[int], receives: Sequence[int]) -> Array:
-        result = self.xp.empty((sum(receives),), x)
-        distributed.all_to_all_single(result, x, list(receives), list(sends), self._group(members))
-        return result
+    def exchange(self, members: Members, x: Array, sends: Sequence[int], receives: Sequence[int]) -> Handle[Array]:
+        result, group = self.xp.empty((sum(receives),), x), self._group(members)
+        work = distributed.all_to_all_single(result, x, list(receives), list(sends), group, async_op=True)
+        return _handle(work, result, x)
 
 
 class Nccl(Mccl):
-    """Calls the primitives, since `mint.distributed` has no GPU kernels. Their root is a place within the group."""
+    """Calls the primitives, since `mint.distributed` has no GPU kernels. Their root is a place within the group.
+
+    A primitive has no handle: MindSpore queues it, and orders it before whatever reads its result.
+    """
 
     carries = Mccl.carries | {"bool", "int64", "uint32", "uint64", "float64"}
     all_reduces = reduce_scatters = exact_reductions(["float16", "float32", "float64"], ["int32", "int64"])
 
-    def all_reduce(self, members: Members, x: Array, reduction: str) -> Array:
-        return _primitive(ops.AllReduce, reduction, self._group(members))(x)
+    def all_reduce(self, members: Members, x: Array, reduction: str) -> Handle[Array]:
+        return Handle.done(_primitive(ops.AllReduce, reduction, self._group(members))(x))
 
-    def all_gather(self, members: Members, x: Array) -> Array:
-        return _primitive(ops.AllGather, self._group(members))(x)
+    def reduce_scatter(self, members: Members, x: Array, reduction: str) -> Handle[Array]:
+        return Handle.done(_primitive(ops.ReduceScatter, reduction, self._group(members))(x))
 
-    def broadcast(self, members: Members, x: Array, root: int) -> Array:
-        return _primitive(ops.Broadcast, root, self._group(members))((x,))[0]
+    def all_gather(self, members: Members, x: Array) -> Handle[Array]:
+        return Handle.done(_primitive(ops.AllGather, self._group(members))(x))
+
+    def broadcast(self, members: Members, x: Array, root: int) -> Handle[Array]:
+        return Handle.done(_primitive(ops.Broadcast, root, self._group(members))((x,))[0])
 
 
 _ENGINES: dict[str, type[Mccl]] = {"CPU": Mccl, "Ascend": Hccl, "GPU": Nccl}
+
+
+def _handle(work: "distributed.CommHandle | None", *buffers: Array) -> Handle[Array]:
+    """The first of `buffers` once `work` is done. All of them are kept until then."""
+
+    def finish() -> Array:
+        if work is not None:
+            work.wait()
+        return buffers[0]
+
+    return Handle(finish)
 
 
 @functools.cache

@@ -1,13 +1,15 @@
 """Collectives through MPI, on host memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from mpi4py import MPI
 
 from hyper_parallel.base import Array, DType, Framework, framework_named
 from hyper_parallel.transport.base import Collective, Post, even_counts, spans
-from hyper_parallel.transport.mpi_job import Buffer, Job
+from hyper_parallel.transport.engine import Engine
+from hyper_parallel.transport.host import Channel, Finish, HostEngine
+from hyper_parallel.transport.mpi_job import Buffer, Job, PeerLeft
 from hyper_parallel.transport.process import JobSettings, ProcessTransport
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -26,49 +28,51 @@ ROUND_BYTES = 1 << 20  # the most that a composed reduction holds at once, besid
 
 
 class MpiTransport(ProcessTransport):
-    """Works for every framework, on NumPy's view of a buffer. Tensors on an accelerator go through the host."""
-
     name = "mpi"
 
     def __init__(self, settings: JobSettings) -> None:
-        self._job = Job(self.awaited, settings)
-        super().__init__(self._job.world.rank, self._job.world.size, settings)
+        self._engine = Mpi(settings)
+        super().__init__(self._engine.job.world.rank, self._engine.job.world.size, settings)
 
     def abort(self, status: int) -> None:
-        self._job.abort(status)
+        self._engine.job.abort(status)
 
-    def run_post(self, collective: Collective, xp: Framework, post: Post) -> Array:
-        dtype, data = xp.dtype(post.buffer), np.ascontiguousarray(xp.to_numpy(post.buffer))
-        kind, group = collective.kind, post.group
-        self._job.begin(group)
-        if collective.reduction is not None:
-            result = self._reduce(collective.reduction, kind == "all_reduce", data, post, xp, dtype)
-        elif kind in ("all_gather", "broadcast"):
-            result = self._all_gather(data, group, post.receive_counts)
-        else:
-            result = self._exchange(data, post, dense=kind == "all_to_all")
-        if xp.name == "numpy":
-            return result
-        return xp.from_numpy(result, post.buffer, dtype)
+    def engine_for(self, xp: Framework, buffer: Array) -> Engine:
+        return self._engine
 
-    def _all_gather(self, data: np.ndarray, group: tuple[int, ...], counts: Sequence[int]) -> np.ndarray:
-        result, comm = np.empty(sum(counts), data.dtype), self._job.communicator(group)
-        if min(counts) == max(counts):
-            request = comm.Iallgather(_bytes(data), _bytes(result))
-        elif max(counts) == result.size:  # one member has it all
-            result[: data.size] = data
-            request = comm.Ibcast(_bytes(result), list(counts).index(result.size))
-        else:
-            request = comm.Iallgatherv(_bytes(data), _parts(result, counts))
-        self._job.wait([request], group)
-        return result
+    def explain(self, error: RuntimeError, awaited: str) -> str | None:
+        if not isinstance(error, PeerLeft):
+            return None
+        return (
+            f"Rank {error.rank} has exited, so it will never join {awaited}. All ranks of a mesh must call the same "
+            "ops: look for code that only some ranks run, such as printing a value on rank 0."
+        )
 
-    def _exchange(self, data: np.ndarray, post: Post, dense: bool) -> np.ndarray:
+
+class Mpi(HostEngine):
+    """MPI moves messages only inside its own calls, so the background thread makes some while any are posted."""
+
+    def __init__(self, settings: JobSettings) -> None:
+        self._has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        super().__init__(MPI.COMM_WORLD.Iprobe if self._has_threads else None)
+        self.job = Job(settings, self.background if self._has_threads else None)
+
+    def prepare_background(self, xp: Framework, dtype: DType, post: Post) -> bool:
+        if not self._has_threads or (xp.name == "mindspore" and dtype.name == "bfloat16"):  # see `_reduce_locally`
+            return False
+        self.job.communicator(post.group, Channel.BACKGROUND)
+        return True
+
+    def exchange(self, kind: str, data: np.ndarray, post: Post) -> Finish:
         """Patterns in which most pairs exchange nothing go point to point, and so need no communicator."""
-        result, job = np.empty(sum(post.receive_counts), data.dtype), self._job
-        if dense:
+        job, group = self.job, post.group
+        job.begin(group, Channel.CALLER)
+        result = np.empty(sum(post.receive_counts), data.dtype)
+        if kind in ("all_gather", "broadcast"):
+            requests = [_all_gather(job.communicator(group), data, result, post.receive_counts)]
+        elif kind == "all_to_all":
             parts = _parts(data, post.send_counts), _parts(result, post.receive_counts)
-            requests = [job.communicator(post.group).Ialltoallv(*parts)]
+            requests = [job.communicator(group).Ialltoallv(*parts)]
         else:
             requests = [
                 start(_bytes(buffer[span]), peer)
@@ -76,52 +80,76 @@ class MpiTransport(ProcessTransport):
                     (job.receive, result, post.receive_counts),
                     (job.send, data, post.send_counts),
                 )
-                for peer, count, span in zip(post.group, counts, spans(counts))
+                for peer, count, span in zip(group, counts, spans(counts))
                 if count
             ]
-        job.wait(requests, post.group)
-        return result
 
-    def _reduce(
-        self, reduction: str, to_all: bool, data: np.ndarray, post: Post, xp: Framework, dtype: DType
+        def finish(sent: np.ndarray = data) -> np.ndarray:
+            job.wait(requests, group)
+            return result
+
+        return finish
+
+    def reduce(
+        self, collective: Collective, xp: Framework, dtype: DType, data: np.ndarray, post: Post, channel: Channel
     ) -> np.ndarray:
-        group, native = post.group, _NATIVE.get((reduction, dtype.name))
-        if native is None or not data.dtype.isnative:
-            counts = even_counts(data.size, len(group)) if to_all else post.send_counts
-            part = self._reduce_locally(reduction, data, group, counts, xp, dtype)
-            return self._all_gather(part, group, counts) if to_all else part
-        (op, element), comm = native, self._job.communicator(group)
+        reduction, group, to_all = collective.reduction, post.group, collective.kind == "all_reduce"
+        assert reduction is not None
+        self.job.begin(group, channel)
+        comm, native = self.job.communicator(group, channel), _NATIVE.get((reduction, dtype.name))
+
+        def wait(request: MPI.Request) -> None:
+            self.job.wait([request], group, channel)
+
         result = np.empty(data.size if to_all else post.send_counts[comm.rank], data.dtype)
-        if to_all:
-            request = comm.Iallreduce([data, element], [result, element], op)
+        if native is not None and data.dtype.isnative:
+            op, element = native
+            buffers = [data, element], [result, element]
+            wait(comm.Iallreduce(*buffers, op) if to_all else comm.Ireduce_scatter(*buffers, post.send_counts, op))
+        elif to_all:
+            counts = even_counts(data.size, len(group))
+            part = np.empty(counts[comm.rank], data.dtype)
+            _reduce_locally(comm, wait, reduction, xp, dtype, data, counts, part)
+            wait(_all_gather(comm, part, result, counts))
         else:
-            request = comm.Ireduce_scatter([data, element], [result, element], post.send_counts, op)
-        self._job.wait([request], group)
+            _reduce_locally(comm, wait, reduction, xp, dtype, data, post.send_counts, result)
         return result
 
-    def _reduce_locally(
-        self,
-        reduction: str,
-        data: np.ndarray,
-        group: tuple[int, ...],
-        counts: Sequence[int],
-        xp: Framework,
-        dtype: DType,
-    ) -> np.ndarray:
-        """A reduce-scatter that moves the same bytes as MPI's own, and leaves the arithmetic to the receiver."""
-        comm, members = self._job.communicator(group), len(group)
-        result, starts = np.empty(counts[comm.rank], data.dtype), [span.start for span in spans(counts)]
-        adder = framework_named("numpy") if data.dtype.kind == dtype.kind else xp  # NumPy lacks bfloat16
-        step = max(ROUND_BYTES // (members * data.itemsize), 1)
-        for done in range(0, max(counts), step):
-            lengths = [min(max(count - done, 0), step) for count in counts]
-            terms = np.empty((members, lengths[comm.rank]), data.dtype)
-            outgoing = _parts(data, lengths, [start + min(done, count) for start, count in zip(starts, counts)])
-            self._job.wait([comm.Ialltoallv(outgoing, _parts(terms.ravel(), [terms.shape[1]] * members))], group)
-            if terms.size:
-                stacked = terms if adder.name == "numpy" else adder.from_numpy(terms, dtype=dtype)
-                result[done : done + step] = adder.to_numpy(adder.reduce_first(stacked, reduction))
-        return result
+
+def _all_gather(comm: MPI.Comm, data: np.ndarray, result: np.ndarray, counts: Sequence[int]) -> MPI.Request:
+    if min(counts) == max(counts):
+        return comm.Iallgather(_bytes(data), _bytes(result))
+    if max(counts) == result.size:  # one member has it all
+        result[: data.size] = data
+        return comm.Ibcast(_bytes(result), list(counts).index(result.size))
+    return comm.Iallgatherv(_bytes(data), _parts(result, counts))
+
+
+def _reduce_locally(
+    comm: MPI.Comm,
+    wait: Callable[[MPI.Request], None],
+    reduction: str,
+    xp: Framework,
+    dtype: DType,
+    data: np.ndarray,
+    counts: Sequence[int],
+    result: np.ndarray,
+) -> None:
+    """A reduce-scatter that moves the same bytes as MPI's own, and leaves the arithmetic to the receiver.
+
+    For a type that NumPy lacks that is the framework's arithmetic, which in MindSpore only one thread may use.
+    """
+    members, starts = len(counts), [span.start for span in spans(counts)]
+    adder = framework_named("numpy") if data.dtype.kind == dtype.kind else xp
+    step = max(ROUND_BYTES // (members * data.itemsize), 1)
+    for done in range(0, max(counts), step):
+        lengths = [min(max(count - done, 0), step) for count in counts]
+        terms = np.empty((members, lengths[comm.rank]), data.dtype)
+        outgoing = _parts(data, lengths, [start + min(done, count) for start, count in zip(starts, counts)])
+        wait(comm.Ialltoallv(outgoing, _parts(terms.ravel(), [terms.shape[1]] * members)))
+        if terms.size:
+            stacked = terms if adder.name == "numpy" else adder.from_numpy(terms, dtype=dtype)
+            result[done : done + step] = adder.to_numpy(adder.reduce_first(stacked, reduction))
 
 
 def _bytes(array: np.ndarray) -> Buffer:

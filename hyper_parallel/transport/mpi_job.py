@@ -5,12 +5,11 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
 from typing import NoReturn
 
 from mpi4py import MPI
 
-from hyper_parallel.transport.errors import CollectiveError
+from hyper_parallel.transport.host import NAP, Background, Channel
 from hyper_parallel.transport.process import JobSettings
 
 Buffer = list[object]
@@ -24,17 +23,23 @@ _NAP = 2e-4
 Group = tuple[int, ...]
 
 
+class PeerLeft(RuntimeError):
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"Rank {rank} has exited.")
+        self.rank = rank
+
+
 class Job:
     """Every wait polls instead of blocking in MPI. Signals then work, more ranks than cores do not starve each other,
     and a rank notices when the one that it waits for has left: each says farewell with a count of its collectives.
     """
 
-    def __init__(self, awaited: Callable[[], str], settings: JobSettings) -> None:
+    def __init__(self, settings: JobSettings, background: Background | None) -> None:
         self.world = MPI.COMM_WORLD.Dup()  # the script's own messages never meet ours
-        self._awaited, self._settings = awaited, settings
-        self._communicators: dict[Group, MPI.Comm] = {}
-        self._begun: Counter[Group] = Counter()
-        self._left: dict[int, dict[Group, int]] = {}
+        self._settings, self._background = settings, background
+        self._communicators: dict[tuple[Group, Channel], MPI.Comm] = {}
+        self._begun: Counter[tuple[Group, int]] = Counter()
+        self._left: dict[int, dict[tuple[Group, int], int]] = {}
         atexit.register(self._leave)
 
     def abort(self, status: int) -> NoReturn:
@@ -43,20 +48,21 @@ class Job:
             MPI.COMM_WORLD.Abort(status)
         os._exit(status)
 
-    def begin(self, group: Group) -> None:
+    def begin(self, group: Group, channel: Channel) -> None:
         """Count a collective of `group`."""
-        self._begun[group] += 1
+        self._begun[group, channel] += 1
 
-    def communicator(self, group: Group) -> MPI.Comm:
-        """The communicator with these ranks in this order. Only they take part in making it."""
-        if group not in self._communicators:
+    def communicator(self, group: Group, channel: Channel = Channel.CALLER) -> MPI.Comm:
+        """The communicator with these ranks in this order. Only they take part in making it, on the caller's thread."""
+        if (group, channel) not in self._communicators:
+            self.begin(group, Channel.CALLER)
             # Making one blocks, so the members first meet in a wait that can be ended.
             peers = group[1:] if self.world.rank == group[0] else group[:1]
             arrive, release = self.world.Isend, self.world.Irecv
             for start in (release, arrive) if self.world.rank == group[0] else (arrive, release):
                 self.wait([start(bytearray(), peer, _MEETING) for peer in peers], group)
-            self._communicators[group] = self.world.Create_group(self.world.group.Incl(group))
-        return self._communicators[group]
+            self._communicators[group, channel] = self.world.Create_group(self.world.group.Incl(group))
+        return self._communicators[group, channel]
 
     def send(self, buffer: Buffer, peer: int) -> MPI.Request:
         return self.world.Isend(buffer, peer, _DATA)
@@ -64,35 +70,35 @@ class Job:
     def receive(self, buffer: Buffer, peer: int) -> MPI.Request:
         return self.world.Irecv(buffer, peer, _DATA)
 
-    def wait(self, requests: list[MPI.Request], group: Group) -> None:
+    def wait(self, requests: list[MPI.Request], group: Group, channel: Channel = Channel.CALLER) -> None:
         """Return when `requests` are complete. Raises if a member of `group` left before it got here."""
         done = MPI.Request.Testall
         for _ in range(_SPINS):
             if done(requests):
                 return
-        start = time.monotonic()
+        start, background = time.monotonic(), self._background if channel is Channel.BACKGROUND else None
         while not done(requests):
-            if time.monotonic() - start < _PATIENCE:
+            if background is not None and not background.is_awaited:
+                time.sleep(NAP)  # the core is the computation's
+                start = time.monotonic()
+            elif time.monotonic() - start < _PATIENCE:
                 os.sched_yield()
             else:
-                self._check_present(group)
+                self._check_present(group, channel)
                 time.sleep(_NAP)
 
-    def _check_present(self, group: Group) -> None:
+    def _check_present(self, group: Group, channel: Channel) -> None:
         self._read_farewells()
-        for rank, begun in self._left.items():
-            if rank in group and begun.get(group, 0) < self._begun[group]:
-                raise CollectiveError(
-                    f"Rank {rank} has exited, so it will never join {self._awaited()}. All ranks of a mesh must call "
-                    "the same ops: look for code that only some ranks run, such as printing a value on rank 0."
-                )
+        for rank, begun in self._left.copy().items():
+            if rank in group and begun.get((group, channel), 0) < self._begun[group, channel]:
+                raise PeerLeft(rank)
 
     def _read_farewells(self) -> None:
         status = MPI.Status()
         while message := self.world.Improbe(MPI.ANY_SOURCE, _FAREWELL, status):
             text = bytearray(status.count)
             message.Recv(text)
-            self._left[status.source] = {tuple(group): count for group, count in json.loads(text)}
+            self._left[status.source] = {(tuple(group), channel): count for (group, channel), count in json.loads(text)}
 
     def _leave(self) -> None:
         """After a failure, end the job. Otherwise wait for the others, as MPI_Finalize would, but let them know."""
@@ -101,6 +107,8 @@ class Job:
             return
         if faults.status:
             self.abort(faults.status)
+        if self._background is not None:
+            self._background.drain()
         text = json.dumps(list(self._begun.items())).encode()
         requests = [self.world.Isend(text, rank, _FAREWELL) for rank in range(self.world.size)]
         while not MPI.Request.Testall(requests) or len(self._left) < self.world.size:

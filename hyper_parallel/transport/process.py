@@ -1,6 +1,7 @@
 """What all transports with a process for each rank have in common."""
 
 import abc
+import collections
 import json
 import os
 import sys
@@ -8,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,9 +19,26 @@ from hyper_parallel.base.tree import Json
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.transport.base import Collective, Post, Transport
 from hyper_parallel.transport.checking import Intent, compare_intents, named_ranks
+from hyper_parallel.transport.engine import Engine, Marker
+from hyper_parallel.transport.errors import CollectiveError
+from hyper_parallel.transport.handle import Handle
 
-Wait = tuple[Collective, tuple[int, ...], FrameType]
-"""A collective that has started, its group, and the frame that waits for it."""
+T = TypeVar("T")
+
+
+class _Wait(NamedTuple):
+    """A collective that a thread of this rank, or its device, has not got past."""
+
+    since: float
+    collective: Collective
+    group: tuple[int, ...]
+    site: FrameType | str  # the frame that waits, or the user's line
+
+    def __str__(self) -> str:
+        kind, axes, _, op, *_ = self.collective
+        over = f" over {', '.join(axes)}" if axes else ""
+        line = self.site if isinstance(self.site, str) else user_line(self.site)
+        return f"{kind}{over} (the group of {named_ranks(self.group)}) for {op} at {line}"
 
 
 class FaultWatcher(Protocol):
@@ -45,7 +63,7 @@ class JobSettings(NamedTuple):
 
 
 class ProcessTransport(Transport):
-    """Hosts one rank. A subclass starts its engine, calls this constructor, and supplies `run_post`."""
+    """Hosts one rank. A subclass starts its engine, calls this constructor, and supplies `engine_for`."""
 
     rank: int
     world_size: int
@@ -55,12 +73,17 @@ class ProcessTransport(Transport):
         self.checking, self.sampling = settings.checking, settings.sampling
         self._alone = (rank,)
         self._fitting: tuple[int, ...] = ()  # the rank list checked last
-        self._waits: dict[int, tuple[float, Wait]] = {}  # by thread, each with the time at which it began
+        self._waits: dict[int, _Wait] = {}  # by thread
+        self._on_device: collections.deque[tuple[_Wait, Marker]] = collections.deque()
         threading.Thread(target=self._watch, name="hyper_parallel watchdog", daemon=True).start()
 
     @abc.abstractmethod
-    def run_post(self, collective: Collective, xp: Framework, post: Post) -> Array:
-        """This rank's result. Only the members of `post.group` are sure to call this. The buffer may be NumPy's."""
+    def engine_for(self, xp: Framework, buffer: Array) -> Engine:
+        """The engine that carries this buffer, which may be NumPy's."""
+
+    def explain(self, error: RuntimeError, awaited: str) -> str | None:
+        """What to tell the user, if this is how the engine reports a lost peer."""
+        return None
 
     def abort(self, status: int) -> None:
         """End this process at once, from any thread, in a way that makes the launcher end the others."""
@@ -85,49 +108,76 @@ class ProcessTransport(Transport):
         )
 
     def run(self, collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
-        [post], thread = posts, threading.get_ident()
-        self._waits[thread] = (time.monotonic(), (collective, post.group, sys._getframe()))
+        [post] = posts
+        engine = self.engine_for(xp, post.buffer)
+        if self.checking:
+            self._watched(collective, post.group, self._compare, collective, xp, post)
+        result = self._watched(collective, post.group, engine.run, collective, xp, post)
+        self._watch_device(engine, collective, post.group)
+        return [result]
+
+    def start(self, collective: Collective, xp: Framework, posts: list[Post]) -> Handle[list[Array]]:
+        [post] = posts
+        engine, group = self.engine_for(xp, post.buffer), post.group
+        if self.checking:
+            self._watched(collective, group, self._compare, collective, xp, post)
+        handle = self._watched(collective, group, engine.start, collective, xp, post)
+
+        def finish() -> list[Array]:
+            result = self._watched(collective, group, handle.wait)
+            self._watch_device(engine, collective, group)
+            return [result]
+
+        return Handle(finish)
+
+    def _compare(self, collective: Collective, xp: Framework, post: Post) -> None:
+        ranks = tuple(sorted(collective.ranks or post.group))
+        intent = Intent.of(collective, post, xp.dtype(post.buffer), user_line())
+        compare_intents(dict(zip(ranks, share_json(self._run_unchecked, self.rank, ranks, intent))))
+
+    def _run_unchecked(self, post: Post) -> np.ndarray:
+        received, xp = (len(post.group) - 1) * sum(post.receive_counts), framework_named("numpy")
+        collective = Collective("all_gather", (), received, "HYPER_PARALLEL_CHECK", "ranks compare a collective")
+        return self.engine_for(xp, post.buffer).run(collective, xp, post)
+
+    def _watched(self, collective: Collective, group: tuple[int, ...], call: Callable[..., T], *args: object) -> T:
+        """Make a call that may block, under the timeout."""
+        thread = threading.get_ident()
+        self._waits[thread] = _Wait(time.monotonic(), collective, group, sys._getframe())
         try:
-            if self.checking:
-                ranks = tuple(sorted(collective.ranks or post.group))
-                intent = Intent.of(collective, post, xp.dtype(post.buffer), user_line())
-                compare_intents(dict(zip(ranks, share_json(self._run_unchecked, self.rank, ranks, intent))))
-            return [self.run_post(collective, xp, post)]
+            return call(*args)
+        except RuntimeError as error:
+            explanation = self.explain(error, str(self._waits[thread]))
+            if explanation is None:
+                raise
+            raise CollectiveError(explanation) from error
         finally:
             del self._waits[thread]
 
-    def _run_unchecked(self, post: Post) -> np.ndarray:
-        received = (len(post.group) - 1) * sum(post.receive_counts)
-        collective = Collective("all_gather", (), received, "HYPER_PARALLEL_CHECK", "ranks compare a collective")
-        return self.run_post(collective, framework_named("numpy"), post)
-
-    def awaited(self) -> str:
-        """The collective that the calling thread is in, for an error message."""
-        return _described(self._waits[threading.get_ident()][1])
+    def _watch_device(self, engine: Engine, collective: Collective, group: tuple[int, ...]) -> None:
+        """The host is past a collective, but a device may only have been told to wait for it."""
+        marker = engine.marker()
+        if marker is not None:
+            self._on_device.append((_Wait(time.monotonic(), collective, group, user_line()), marker))
 
     def _watch(self) -> None:
         """End a wait that lasts too long. This takes a thread of its own, since a blocked engine cannot raise."""
-        timeout = self.settings.timeout
-        while True:
-            time.sleep(min(timeout / 4, 1.0))
-            # No name outlives this look: a wait holds its thread's frames, and so their tensors.
-            overdue = [wait for start, wait in self._waits.copy().values() if time.monotonic() - start > timeout]
-            if overdue:
-                return self._expire(overdue[0])
-
-    def _expire(self, wait: Wait) -> None:
+        while (overdue := self._overdue()) is None:
+            time.sleep(min(self.settings.timeout / 4, 1.0))
         self.settings.faults.say(
-            f"timed out after {self.settings.timeout:g} s in {_described(wait)}. Some rank is stuck, slow, or doing "
+            f"timed out after {self.settings.timeout:g} s in {overdue}. Some rank is stuck, slow, or doing "
             "something else. Set HYPER_PARALLEL_CHECK=1 to compare what the ranks call, or raise "
             "HYPER_PARALLEL_TIMEOUT."
         )
         self.abort(1)
 
-
-def _described(wait: Wait) -> str:
-    collective, group, frame = wait
-    over = f" over {', '.join(collective.axes)}" if collective.axes else ""
-    return f"{collective.kind}{over} (the group of {named_ranks(group)}) for {collective.op} at {user_line(frame)}"
+    def _overdue(self) -> _Wait | None:
+        """The device comes first: a host that waits behind it would name a later collective than the stuck one."""
+        while self._on_device and self._on_device[0][1]():
+            self._on_device.popleft()
+        waits = [self._on_device[0][0]] if self._on_device else []
+        waits += self._waits.copy().values()
+        return next((wait for wait in waits if time.monotonic() - wait.since > self.settings.timeout), None)
 
 
 def share_json(all_gather: Callable[[Post], np.ndarray], rank: int, group: tuple[int, ...], value: Json) -> list[Json]:

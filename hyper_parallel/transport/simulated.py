@@ -3,6 +3,7 @@
 from hyper_parallel.base import Array, Framework, LayoutError
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.transport.base import Collective, Post, Transport, parts_of
+from hyper_parallel.transport.handle import Handle
 
 MAX_SIMULATED_RANKS = 1024
 
@@ -26,6 +27,10 @@ class SimulatedTransport(Transport):
         for group in dict.fromkeys(post.group for post in posts):
             results.update(zip(group, _run_group(collective, xp, [by_rank[rank] for rank in group])))
         return [results[post.rank] for post in posts]
+
+    def start(self, collective: Collective, xp: Framework, posts: list[Post]) -> Handle[list[Array]]:
+        """The data moves at the last moment, so that a write which comes too early shows."""
+        return Handle(lambda: self.run(collective, xp, posts))
 
 
 def _run_group(collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:

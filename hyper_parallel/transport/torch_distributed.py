@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.base import Array, DType, Framework, framework_named
-from hyper_parallel.transport.base import Collective, Post
-from hyper_parallel.transport.composed import Engine, Members, exact_reductions, run_composed
-from hyper_parallel.transport.errors import CollectiveError, LaunchError
+from hyper_parallel.transport.composed import ComposedEngine, Members, exact_reductions
+from hyper_parallel.transport.engine import Engine, Marker
+from hyper_parallel.transport.errors import LaunchError
 from hyper_parallel.transport.gloo import Gloo
+from hyper_parallel.transport.handle import Handle
 from hyper_parallel.transport.process import JobSettings, ProcessTransport
 
 _DEVICE_BACKENDS = {"cuda": "nccl", "npu": "hccl"}
@@ -47,25 +48,25 @@ class TorchTransport(ProcessTransport):
             if backend != "gloo"
         }
 
-    def run_post(self, collective: Collective, xp: Framework, post: Post) -> Array:
+    def engine_for(self, xp: Framework, buffer: Array) -> Engine:
         """Tensors travel on their own device's engine. Where the group has none, they go by way of the one it has."""
-        engine = self._devices.get(post.buffer.device.type) if self._devices and xp.name == "torch" else None
-        try:
-            if engine is None and self._host is not None:
-                return self._host.run(collective, xp, post)
-            return run_composed(engine or next(iter(self._devices.values())), collective, xp, post)
-        except RuntimeError as error:
-            if not isinstance(error, dist.DistError) and "gloo" not in str(error):
-                raise
-            raise CollectiveError(
-                f"Rank {self.rank} lost a peer in {self.awaited()}. Another rank has failed, or exited without "
-                "calling it: look for that rank's error, or for code that only some ranks run."
-            ) from error
+        engine = self._devices.get(buffer.device.type) if self._devices and xp.name == "torch" else None
+        return engine or self._host or next(iter(self._devices.values()))
+
+    def explain(self, error: RuntimeError, awaited: str) -> str | None:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+            return None
+        return (
+            f"Rank {self.rank} lost a peer in {awaited}. Another rank has failed, or exited without calling it: "
+            "look for that rank's error, or for code that only some ranks run."
+        )
 
     def _leave(self, store: Any) -> None:
         """Close the connections, so that a rank which still waits for this one hears of it."""
         if not self.settings.faults.in_rank or self.settings.faults.status:
             return
+        if self._host is not None:
+            self._host.background.drain()
         self._host, self._devices = None, {}
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -75,7 +76,7 @@ class TorchTransport(ProcessTransport):
                 store.wait([f"hyper_parallel/left/{rank}" for rank in range(self.world_size if self.rank == 0 else 0)])
 
 
-class DeviceEngine(Engine):
+class DeviceEngine(ComposedEngine):
     """The collectives of the default group's backend for one type of device."""
 
     def __init__(self, rank: int, device_type: str, backend: str, patience: timedelta) -> None:
@@ -104,30 +105,47 @@ class DeviceEngine(Engine):
     def viewed(self, x: Array, dtype: DType) -> Array:
         return x.as_strided(x.shape, (1,)).view(getattr(torch, dtype.name))  # one element may have any stride
 
-    def all_reduce(self, members: Members, x: Array, reduction: str) -> Array:
+    def all_reduce(self, members: Members, x: Array, reduction: str) -> Handle[Array]:
         result = x.clone()
-        self._group(members).allreduce([result], _REDUCE_OPS[reduction]).wait()
-        return result
+        return _handle(self._group(members).allreduce([result], _REDUCE_OPS[reduction]), result)
 
-    def reduce_scatter(self, members: Members, x: Array, reduction: str) -> Array:
+    def reduce_scatter(self, members: Members, x: Array, reduction: str) -> Handle[Array]:
         result, options = x.new_empty(len(x) // len(members)), dist.ReduceScatterOptions()
         options.reduceOp = _REDUCE_OPS[reduction]
-        _backends().reduce_scatter(self._group(members))(result, x, options).wait()
-        return result
+        return _handle(_backends().reduce_scatter(self._group(members))(result, x, options), result, x)
 
-    def all_gather(self, members: Members, x: Array) -> Array:
+    def all_gather(self, members: Members, x: Array) -> Handle[Array]:
         result = x.new_empty(len(x) * len(members))
-        _backends().all_gather(self._group(members))(result, x).wait()
-        return result
+        return _handle(_backends().all_gather(self._group(members))(result, x), result, x)
 
-    def broadcast(self, members: Members, x: Array, root: int) -> Array:
-        self._group(members).broadcast(x, root).wait()
-        return x
+    def broadcast(self, members: Members, x: Array, root: int) -> Handle[Array]:
+        return _handle(self._group(members).broadcast(x, root), x)
 
-    def exchange(self, members: Members, x: Array, sends: Sequence[int], receives: Sequence[int]) -> Array:
+    def exchange(self, members: Members, x: Array, sends: Sequence[int], receives: Sequence[int]) -> Handle[Array]:
         result = x.new_empty(sum(receives))
-        self._group(members).alltoall_base(result, x, receives, sends).wait()
-        return result
+        return _handle(self._group(members).alltoall_base(result, x, receives, sends), result, x)
+
+    def marker(self) -> Marker | None:
+        module = torch.get_device_module(self._device_type)
+        if self._device_type == "cpu" or module.is_current_stream_capturing():
+            return None
+        event = module.Event()
+        event.record()
+        return event.query
+
+
+def _handle(work: "dist.Work", *buffers: Array) -> Handle[Array]:
+    """The first of `buffers` once `work` is done.
+
+    The backend's stream begins after what the current one had queued, and `wait` makes the current one wait for it.
+    The allocator knows only of the current stream, so all buffers are kept until then.
+    """
+
+    def finish() -> Array:
+        work.wait()
+        return buffers[0]
+
+    return Handle(finish)
 
 
 def _backends() -> Any:

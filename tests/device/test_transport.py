@@ -63,7 +63,7 @@ def strided(dtype, device):
 def test_every_element_type_is_carried(dtype, engine, device):
     call, x = _Call(engine, framework_named("torch"), ALONE), strided(dtype, device)
     with backend_runs(engine, 2):
-        assert_same([call.all_gather(x, [7]), call.exchange(x, [7], [7])], [x, x], tolerance=0)
+        assert_same([call.all_gather(x, [7]).wait(), call.exchange(x, [7], [7]).wait()], [x, x], tolerance=0)
 
 
 def test_every_reduction_that_is_left_to_the_backend_exists(engine, device):
@@ -72,33 +72,37 @@ def test_every_reduction_that_is_left_to_the_backend_exists(engine, device):
     for reduction, dtype in sorted(engine.all_reduces):
         x = strided(dtype, device)
         with backend_runs(engine, 2):
-            assert_same([call.all_reduce(x, reduction), call.reduce_scatter(x, [7], reduction)], [x, x], tolerance=0)
+            assert_same(
+                [call.all_reduce(x, reduction).wait(), call.reduce_scatter(x, [7], reduction).wait()],
+                [x, x],
+                tolerance=0,
+            )
 
 
 @pytest.mark.parametrize(("reduction", "dtype"), [("max", "float32"), ("prod", "int16"), ("sum", "complex64")])
 def test_other_reductions_are_an_exchange_and_an_all_gather(reduction, dtype, engine, device):
     x = strided(dtype, device)
     with backend_runs(engine, 2):
-        assert_same(_Call(engine, framework_named("torch"), ALONE).all_reduce(x, reduction), x, tolerance=0)
+        assert_same(_Call(engine, framework_named("torch"), ALONE).all_reduce(x, reduction).wait(), x, tolerance=0)
 
 
 def test_an_uneven_all_gather_is_made_of_broadcasts(engine, device):
     x = engine.placed(strided("int8", device))
     with backend_runs(engine, 1):
-        assert engine.uneven_all_gather(ALONE, x, [7]).tolist() == list(range(1, 14, 2))
+        assert engine.uneven_all_gather(ALONE, x, [7]).wait().tolist() == list(range(1, 14, 2))
 
 
 def test_empty_buffers_are_exchanged(engine, device):
     x = torch.empty(0, device=device)
     with backend_runs(engine, 1):
-        assert_same(_Call(engine, framework_named("torch"), ALONE).exchange(x, [0], [0]), x)
+        assert_same(_Call(engine, framework_named("torch"), ALONE).exchange(x, [0], [0]).wait(), x)
 
 
 def test_host_data_travels_by_way_of_the_device(engine):
     x = torch.arange(5.0)
     with backend_runs(engine, 2):
-        assert_same(_Call(engine, framework_named("torch"), ALONE).all_reduce(x, "sum"), x)
-        found = _Call(engine, framework_named("numpy"), ALONE).all_gather(x.numpy(), [5])
+        assert_same(_Call(engine, framework_named("torch"), ALONE).all_reduce(x, "sum").wait(), x)
+        found = _Call(engine, framework_named("numpy"), ALONE).all_gather(x.numpy(), [5]).wait()
     np.testing.assert_array_equal(found, x.numpy(), strict=True)
 
 

@@ -23,7 +23,7 @@ class Stub(ProcessTransport):
     def __init__(self, job=None):
         super().__init__(1, 4, job or settings.job_settings())
 
-    def run_post(self, collective, xp, post):
+    def engine_for(self, xp, buffer):
         raise AssertionError("nothing should move")
 
 

@@ -13,6 +13,7 @@ from hyper_parallel.base.framework import framework_named
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.transport.base import Collective, Post
+from hyper_parallel.transport.handle import Handle
 from tests.support.frameworks import floats
 from tests.support.sweeps import sweep
 
@@ -72,7 +73,12 @@ def _numbers(xp, x, dtype):
     return (xp.to_numpy(x).astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else xp.to_numpy(x)
 
 
-def _check(xp, device, kind, reduction, grouping, lengths, dtype, strided):
+def _check(*case, strided):
+    _begun(*case, strided, later=False)()
+
+
+def _begun(xp, device, kind, reduction, grouping, lengths, dtype, strided, later):
+    """Run a collective, or only start it. Returns a function that checks its results."""
     transport, posts, inputs, expected = current_transport(), [], [], []
     for group in grouping:
         counts, whole = _counts(kind, len(group), lengths), kind in ("all_gather", "broadcast", "all_reduce")
@@ -87,9 +93,14 @@ def _check(xp, device, kind, reduction, grouping, lengths, dtype, strided):
                 sends, receives = () if whole else counts[i].tolist(), () if reduction else counts[:, i].tolist()
                 posts.append(Post(rank, group, _tensor(xp, data[i], dtype, device, strided), sends, receives))
                 inputs.append(data[i])
-    results = transport.run(Collective(kind, (), 0, "test", "", reduction), xp, posts) if posts else []
-    for post, given, result, wanted in zip(posts, inputs, results, expected, strict=True):
-        label = f"{kind} {reduction} of {xp.name} {dtype} in {post.group}, {lengths=}, {strided=}"
+    call = Collective(kind, (), 0, "test", "", reduction), xp, posts
+    handle = Handle.done([]) if not posts else transport.start(*call) if later else Handle.done(transport.run(*call))
+    label = f"{kind} {reduction} of {xp.name} {dtype} in {grouping}, {lengths=}, {strided=}"
+    return lambda: _compare(xp, zip(posts, inputs, handle.wait(), expected, strict=True), dtype, reduction, label)
+
+
+def _compare(xp, outcomes, dtype, reduction, label):
+    for post, given, result, wanted in outcomes:
         found = _numbers(xp, result, dtype)
         np.testing.assert_array_equal(found, wanted, label, strict=True)
         np.testing.assert_array_equal(_numbers(xp, post.buffer, dtype), given, f"the input of {label}")
@@ -132,7 +143,22 @@ def check_whole_job(framework):
 def check_long_buffers(framework, device="cpu"):
     """Lengths at which engines change their algorithm."""
     for kind, grouping in itertools.product(("all_reduce", "reduce_scatter"), GROUPINGS[2:4]):
-        _check(framework_named(framework), device, kind, "max", grouping, (150_001, 3, 99_999), "float32", False)
+        _check(
+            framework_named(framework), device, kind, "max", grouping, (150_001, 3, 99_999), "float32", strided=False
+        )
+
+
+def check_started(framework, device="cpu"):
+    """Many collectives under way at once, with blocking ones between them, and waited for in the opposite order."""
+    kinds = [(kind, reduction) for kind, reduction in KINDS if reduction in (None, "sum", "max")]
+    dtypes = ["float32", "float16" if framework == "numpy" else "bfloat16"]
+    finishes = []
+    for i, ((kind, reduction), later) in enumerate(itertools.product(kinds, (True, False, True))):
+        lengths = (40_001, 3, 29_999, 5) if i % 4 == 0 else LENGTHS[i % 3]
+        case = kind, reduction, GROUPINGS[i % 5 % 4], lengths, dtypes[i % 3 // 2], i % 2, later
+        finishes.append(_begun(framework_named(framework), device, *case))
+    for finish in reversed(finishes):
+        finish()
 
 
 def check_beyond_2_gib(framework, device="cpu"):
@@ -254,4 +280,4 @@ def check_tensors(framework, device="cpu"):
         np.testing.assert_array_equal(xp.to_numpy(x.full_tensor()), data)
 
 
-CHECKS = [check_groups, check_dtypes, check_long_buffers, check_calls, check_tensors]
+CHECKS = [check_groups, check_dtypes, check_long_buffers, check_started, check_calls, check_tensors]

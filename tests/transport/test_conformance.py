@@ -60,8 +60,8 @@ def on_gpu_path():
 def _cases():
     for name, framework, checks in [
         ("mpi", "numpy", CHECKS),
-        ("mpi", "torch", [check_dtypes, conformance.check_calls]),
-        ("mpi", "mindspore", [check_dtypes, conformance.check_calls]),
+        ("mpi", "torch", [check_dtypes, conformance.check_started, conformance.check_calls]),
+        ("mpi", "mindspore", [check_dtypes, conformance.check_started, conformance.check_calls]),
         ("gloo", "torch", CHECKS),
         ("gloo", "numpy", [check_dtypes]),
         ("mccl", "mindspore", CHECKS),

@@ -8,9 +8,10 @@ from hyper_parallel.base import Array, Framework, LayoutError
 from hyper_parallel.layout import LINEAR, Axis, Layout, Pending, Split, count, norm_order
 from hyper_parallel.plan.planner import Plan, plan_move
 from hyper_parallel.tensor.communicate import hosted
-from hyper_parallel.tensor.moves.steps import execute
+from hyper_parallel.tensor.moves.steps import execute, start
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.trace import traced_from_here
+from hyper_parallel.transport.handle import Handle
 
 
 def gradient_layout(layout: Layout, kept: tuple[Axis, ...] = ()) -> Layout:
@@ -46,6 +47,18 @@ def move(xp: Framework, shards: list[Array], plan: Plan, why: Why, own: bool = T
         shards = xp.differentiable(lambda inputs: execute(xp, plan, inputs, why), backward, shards)
     else:
         shards = execute(xp, plan, shards, why)
+    return _averaged(xp, shards, plan)
+
+
+def start_move(xp: Framework, shards: list[Array], plan: Plan, why: Why) -> Handle[list[Array]]:
+    """Begin `move`, outside autograd. The shards must not be written until the wait, and the result is new memory."""
+    shards = [xp.untracked(shard) if xp.needs_grad(shard) else shard for shard in shards]
+    if plan.is_local_slice or any(reduction not in LINEAR for _, reduction in (*plan.settled, *plan.opened)):
+        return Handle.done(move(xp, shards, plan, why))
+    return start(xp, plan, shards, why).then(lambda moved: _averaged(xp, moved, plan))
+
+
+def _averaged(xp: Framework, shards: list[Array], plan: Plan) -> list[Array]:
     averaged = count(axis for axis, reduction in plan.settled if reduction == "avg") if plan.settled else 1
     return shards if averaged == 1 else [xp.divide(shard, averaged) for shard in shards]
 

@@ -5,35 +5,58 @@ from collections.abc import Sequence
 from hyper_parallel.base import Array, Framework, Piece
 from hyper_parallel.plan.planner import Plan
 from hyper_parallel.plan.steps import Pad, Reduce, Route, Step
-from hyper_parallel.tensor.communicate import communicate, hosted
+from hyper_parallel.tensor.communicate import communicate, hosted, start_collective
 from hyper_parallel.tensor.replicas import before_collective
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.transport.base import Collective, Post
+from hyper_parallel.transport.handle import Handle
 
 
-def execute(xp: Framework, plan: Plan, shards: list[Array], why: Why) -> list[Array]:
+def execute(xp: Framework, plan: Plan, shards: list[Array], why: Why, first: int = 0) -> list[Array]:
     """New shards in the plan's target layout. A process outside a mesh holds one empty array in their place."""
-    like = shards[0]
-    for step in plan.steps:
-        held = dict(zip(hosted(step.source.mesh), shards))
-        wanting = hosted(step.target.mesh)
-        routes = {rank: step.route(rank) for rank in (*held, *wanting)}
-        received = _communicate(xp, step, routes, held, like, why) if routes and step.elements else {}
-        shards = [_assemble(xp, step, routes[rank], held.get(rank, like), received.get(rank)) for rank in wanting]
-        shards = shards or [xp.empty((0,), like)]
+    for step in plan.steps[first:]:
+        part = _OwnPart(xp, step, shards)
+        shards = part.assembled(communicate(*part.posted(why)) if part.communicates else [])
     return shards
 
 
-def _communicate(
-    xp: Framework, step: Step, routes: dict[int, Route], held: dict[int, Array], like: Array, why: Why
-) -> dict[int, Array]:
-    posts = [
-        Post(rank, route.group, _pack(xp, route, held.get(rank, like)), route.send_counts, route.receive_counts)
-        for rank, route in routes.items()
-    ]
-    collective = Collective(step.kind, step.axes, step.elements, why.op, why.reason, step.reduction, step.ranks)
-    before_collective(collective, posts[0].group)
-    return dict(zip(routes, communicate(collective, xp, posts)))
+def start(xp: Framework, plan: Plan, shards: list[Array], why: Why, first: int = 0) -> Handle[list[Array]]:
+    """Begin `execute`. The first collective goes on meanwhile, and `wait` does what comes after it."""
+    if first == len(plan.steps):
+        return Handle.done(shards)
+    part = _OwnPart(xp, plan.steps[first], shards)
+    if not part.communicates:
+        return start(xp, plan, part.assembled([]), why, first + 1)
+    handle = start_collective(*part.posted(why))
+    return handle.then(lambda received: execute(xp, plan, part.assembled(received), why, first + 1))
+
+
+class _OwnPart:
+    """What the hosted ranks do in one step."""
+
+    def __init__(self, xp: Framework, step: Step, shards: list[Array]) -> None:
+        self._xp, self._step, self._like = xp, step, shards[0]
+        self._held = dict(zip(hosted(step.source.mesh), shards))
+        self._wanting = hosted(step.target.mesh)
+        self._routes = {rank: step.route(rank) for rank in (*self._held, *self._wanting)}
+        self.communicates = bool(self._routes and step.elements)
+
+    def posted(self, why: Why) -> tuple[Collective, Framework, list[Post]]:
+        xp, step, held, like = self._xp, self._step, self._held, self._like
+        posts = [
+            Post(rank, route.group, _pack(xp, route, held.get(rank, like)), route.send_counts, route.receive_counts)
+            for rank, route in self._routes.items()
+        ]
+        collective = Collective(step.kind, step.axes, step.elements, why.op, why.reason, step.reduction, step.ranks)
+        before_collective(collective, posts[0].group)
+        return collective, xp, posts
+
+    def assembled(self, buffers: list[Array]) -> list[Array]:
+        xp, routes, like, received = self._xp, self._routes, self._like, dict(zip(self._routes, buffers))
+        return [
+            _assemble(xp, self._step, routes[rank], self._held.get(rank, like), received.get(rank))
+            for rank in self._wanting
+        ] or [xp.empty((0,), like)]
 
 
 def _pack(xp: Framework, route: Route, shard: Array) -> Array:
