@@ -134,7 +134,10 @@ def trace() -> Trace:
 
 def is_observed() -> bool:
     """Whether a trace or a framework's profiler is on."""
-    return bool(active_traces) or any(profiler.is_on() for profiler in profilers)
+    for profiler in profilers:
+        if profiler.is_on():
+            return True
+    return bool(active_traces)
 
 
 class Observed:

@@ -15,6 +15,7 @@ computes, and the rest begins in `wait`.
 """
 
 import abc
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -32,6 +33,11 @@ _BYTE = dtype_named("int8")
 def exact_reductions(floats: Sequence[str], integers: Sequence[str]) -> frozenset[tuple[str, str]]:
     """The (reduction, element type) pairs to leave to an engine. None promises that NaN wins a max or a min."""
     return frozenset({*itertools.product(["sum"], [*floats, *integers]), *itertools.product(["max", "min"], integers)})
+
+
+def group_name(members: Members) -> str:
+    """A name that the members agree on and no other group has. HCCL limits its length."""
+    return f"hyper_parallel_{hashlib.sha256(repr(members).encode()).hexdigest()[:32]}"
 
 
 class ComposedEngine(Engine):

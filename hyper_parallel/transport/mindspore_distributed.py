@@ -1,7 +1,6 @@
 """Collectives through MindSpore's engines: HCCL on Ascend, NCCL on GPU and mccl on CPU."""
 
 import functools
-import hashlib
 import math
 import os
 import sys
@@ -13,7 +12,7 @@ from mindspore.communication._comm_helper import set_cluster_exit_with_exception
 from mindspore.mint import distributed
 
 from hyper_parallel.base import Array, DType, Framework, framework_named
-from hyper_parallel.transport.composed import ComposedEngine, Members, exact_reductions
+from hyper_parallel.transport.composed import ComposedEngine, Members, exact_reductions, group_name
 from hyper_parallel.transport.engine import Engine, Marker
 from hyper_parallel.transport.errors import LaunchError
 from hyper_parallel.transport.handle import Handle
@@ -49,11 +48,10 @@ class Mccl(ComposedEngine):
         self._groups = {tuple(range(world_size)): communication.GlobalComm.WORLD_COMM_GROUP}
 
     def _group(self, members: Members) -> str:
-        """The name of the group, which only its members make. HCCL limits the length of a name."""
+        """The name of the group, which only its members make."""
         if members not in self._groups:
-            name = f"hyper_parallel_{hashlib.sha256(repr(members).encode()).hexdigest()[:32]}"
-            communication.create_group(name, list(members))
-            self._groups[members] = name
+            communication.create_group(group_name(members), list(members))
+            self._groups[members] = group_name(members)
         return self._groups[members]
 
     def placed(self, x: Array, like: Array | None = None) -> Array:

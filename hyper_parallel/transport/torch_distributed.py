@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.base import Array, DType, Framework, framework_named
-from hyper_parallel.transport.composed import ComposedEngine, Members, exact_reductions
+from hyper_parallel.transport.composed import ComposedEngine, Members, exact_reductions, group_name
 from hyper_parallel.transport.engine import Engine, Marker
 from hyper_parallel.transport.errors import LaunchError
 from hyper_parallel.transport.gloo import Gloo
@@ -47,6 +47,7 @@ class TorchTransport(ProcessTransport):
             for device, backend in backends.items()
             if backend != "gloo"
         }
+        atexit.register(self._finish)  # which runs before `_leave`
 
     def engine_for(self, xp: Framework, buffer: Array) -> Engine:
         """Tensors travel on their own device's engine. Where the group has none, they go by way of the one it has."""
@@ -61,12 +62,22 @@ class TorchTransport(ProcessTransport):
             "look for that rank's error, or for code that only some ranks run."
         )
 
+    @property
+    def _ends_well(self) -> bool:
+        return self.settings.faults.in_rank and not self.settings.faults.status
+
+    def _finish(self) -> None:
+        """Complete what this rank has begun, which its peers may still need."""
+        if self._ends_well:
+            if self._host is not None:
+                self._host.background.drain()
+            for engine in self._devices.values():
+                engine.shut_down()
+
     def _leave(self, store: Any) -> None:
         """Close the connections, so that a rank which still waits for this one hears of it."""
-        if not self.settings.faults.in_rank or self.settings.faults.status:
+        if not self._ends_well:
             return
-        if self._host is not None:
-            self._host.background.drain()
         self._host, self._devices = None, {}
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -92,11 +103,20 @@ class DeviceEngine(ComposedEngine):
         `new_group` needs all ranks, or else names the group by how many this process has made, which differs.
         """
         if members not in self._groups:
-            name = f"hyper_parallel/{self._device_type}/{'-'.join(map(str, members))}"
-            store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())
-            backend = type(getattr(self._world, "wrapped_pg", self._world))  # TORCH_DISTRIBUTED_DEBUG wraps it
-            self._groups[members] = backend(store, members.index(self.rank), len(members), self._patience)
+            name = group_name(members)
+            store = dist.PrefixStore(f"{name}/{self._device_type}", dist.group.WORLD.get_group_store())
+            kind = type(getattr(self._world, "wrapped_pg", self._world))  # TORCH_DISTRIBUTED_DEBUG wraps it
+            self._groups[members] = _backends().new(kind, store, name, list(members), self.rank, self._patience)
         return self._groups[members]
+
+    def shut_down(self) -> None:
+        """Let our groups finish their work, which NCCL aborts in a backend that is merely dropped.
+
+        That can wait for the other members, so all ranks go through their groups in one order.
+        """
+        for members in sorted(self._groups):
+            if self._groups[members] is not self._world:
+                self._groups.pop(members).shutdown()
 
     def placed(self, x: Array, like: Array | None = None) -> Array:
         device = like.device if like is not None else x.device if x.device.type == self._device_type else None
@@ -127,7 +147,7 @@ class DeviceEngine(ComposedEngine):
 
     def marker(self) -> Marker | None:
         module = torch.get_device_module(self._device_type)
-        if self._device_type == "cpu" or module.is_current_stream_capturing():
+        if module is torch.cpu or module.is_current_stream_capturing():  # a captured event must not be queried
             return None
         event = module.Event()
         event.record()

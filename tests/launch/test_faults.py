@@ -79,6 +79,20 @@ def test_waiting_for_a_rank_that_has_left_raises(script, leaving):
     assert "Rank 1 has exited, so it will never join all_gather over tp" in output and "job.py:10" in output
 
 
+def test_so_does_waiting_for_a_reduction_in_the_background(script):
+    job = script("""
+        from tests.transport.test_handles import started
+        rank, x = start()
+        total = x.sum()
+        whole = total.layout.with_pending(())
+        started(total, whole).wait()
+        if rank == 0:
+            started(total, whole).wait()
+    """)
+    status, output = run_script(2, [job], env={"HYPER_PARALLEL_CHECK": "0"}, timeout=120)  # or a poll notices first
+    assert status == 1 and "Rank 1 has exited, so it will never join all_reduce over tp" in output
+
+
 def test_a_caught_exit_a_failing_child_and_an_early_finish_are_no_faults(script):
     job = script("""
         sys.stdout.reconfigure(line_buffering=True, write_through=False)

@@ -1,14 +1,18 @@
 """PyTorch support."""
 
+from torch.profiler import record_function
+
 from hyper_parallel.base import import_all
 from hyper_parallel.frameworks.torch.autograd.custom_functions import intercept_functions
 from hyper_parallel.frameworks.torch.autograd.sparse_lookups import add_sparse_lookups
 from hyper_parallel.frameworks.torch.compiler import exempt_from_compilation
 from hyper_parallel.frameworks.torch.defaults import add_default_adapters
 from hyper_parallel.frameworks.torch.methods import add_direct_methods
+from hyper_parallel.frameworks.torch.private import is_profiling
 from hyper_parallel.frameworks.torch.swapping import intercept_swaps
 from hyper_parallel.frameworks.torch.sync_batch_norm import intercept_sync_batch_norm
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK
+from hyper_parallel.tensor.trace import Profiler, profilers
 
 import_all(f"{__name__}.adapters")
 add_default_adapters()
@@ -18,5 +22,6 @@ intercept_functions()
 intercept_sync_batch_norm()
 intercept_swaps()
 exempt_from_compilation()
+profilers.append(Profiler(is_profiling, record_function))
 
 __all__ = ["FRAMEWORK"]

@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 from types import CodeType, SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -189,6 +190,26 @@ class Backends:
     @staticmethod
     def of_world(device_type: str) -> "torch._C._distributed_c10d.Backend":
         return torch.distributed.group.WORLD._get_backend(torch.device(device_type))
+
+    @staticmethod
+    def new(
+        kind: type, store: "torch.distributed.Store", name: str, ranks: list[int], rank: int, timeout: timedelta
+    ) -> "torch._C._distributed_c10d.Backend":
+        """A backend for some of the job's ranks, with the options that `new_group` would give it.
+
+        torch_npu names HCCL's communicator after `group_id`, and takes a backend without ranks for the world's.
+        """
+        if "Options" not in vars(kind):
+            return kind(store, ranks.index(rank), len(ranks), timeout)
+        options = vars(kind)["Options"]()
+        options._timeout, options.global_ranks_in_group = timeout, ranks
+        for field in ("group_name", "group_id"):
+            if hasattr(options, field):
+                setattr(options, field, name)
+        return kind(store, ranks.index(rank), len(ranks), options)
+
+
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 
 
 # Patches.
