@@ -8,6 +8,7 @@ from hyper_parallel.frameworks.torch.autograd.sparse_lookups import add_sparse_l
 from hyper_parallel.frameworks.torch.compiler import exempt_from_compilation
 from hyper_parallel.frameworks.torch.defaults import add_default_adapters
 from hyper_parallel.frameworks.torch.methods import add_direct_methods
+from hyper_parallel.frameworks.torch.pretrained import intercept_pretrained_models
 from hyper_parallel.frameworks.torch.private import is_profiling
 from hyper_parallel.frameworks.torch.swapping import intercept_swaps
 from hyper_parallel.frameworks.torch.sync_batch_norm import intercept_sync_batch_norm
@@ -20,6 +21,7 @@ add_sparse_lookups()
 add_direct_methods()
 intercept_functions()
 intercept_sync_batch_norm()
+intercept_pretrained_models()
 intercept_swaps()
 exempt_from_compilation()
 profilers.append(Profiler(is_profiling, record_function))

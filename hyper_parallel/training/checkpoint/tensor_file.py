@@ -5,7 +5,7 @@ The safetensors package wants all of a file's tensors in memory to write it, and
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,8 +57,10 @@ def host_dtype(dtype: DType) -> np.dtype:
     return np.dtype(f"u{dtype.itemsize}" if lacking else dtype.name).newbyteorder("<")
 
 
-def write_tensors(path: Path, entries: Mapping[str, Entry], values: Callable[[str], np.ndarray]) -> None:
-    """Write a file, asking for one tensor's `values` at a time."""
+def write_tensors(
+    path: Path, entries: Mapping[str, Entry], values: Callable[[str], np.ndarray | Iterator[np.ndarray]]
+) -> None:
+    """Write a file, asking for one tensor's `values` at a time. They may come in consecutive blocks."""
     names = sorted(entries, key=lambda name: -entries[name].in_file().dtype.itemsize)  # keeps all aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}  # transformers insists on a format
     end = 0
@@ -71,7 +73,10 @@ def write_tensors(path: Path, entries: Mapping[str, Entry], values: Callable[[st
     with written(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            file.write(np.ascontiguousarray(values(name)).reshape(-1).view(np.uint8).data)
+            given = values(name)
+            for block in given if isinstance(given, Iterator) else [given]:
+                file.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
+            del given  # before the next is made
 
 
 class TensorFile:

@@ -1,0 +1,159 @@
+"""`hp.hf.from_pretrained`. The model's own `from_pretrained` runs on lazy weights, and then each rank reads its own."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+from hyper_parallel.base import LayoutError
+from hyper_parallel.base.modules import References
+from hyper_parallel.dispatch import after_write
+from hyper_parallel.frameworks.torch.modules import MODULES
+from hyper_parallel.hf import plans, private
+from hyper_parallel.hf.lazy import Lazy
+from hyper_parallel.hf.progress import progress
+from hyper_parallel.hf.weights import indices_of, open_weights
+from hyper_parallel.launch.world import current_transport
+from hyper_parallel.layout import DeviceMesh, Layout
+from hyper_parallel.tensor import DTensor
+from hyper_parallel.training.checkpoint import CheckpointError
+from hyper_parallel.training.checkpoint.errors import together
+from hyper_parallel.training.checkpoint.state import parts_of
+from hyper_parallel.training.fully_shard import apply
+from hyper_parallel.training.plans.resolve import Plan, mesh_of
+from hyper_parallel.training.plans.shard_module import shard_module
+
+Axes = str | Sequence[str] | None
+
+_PLACING = ("device_map", "device_mesh", "distributed_config", "tp_plan", "tp_size", "max_memory", "offload_folder")
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    mesh: DeviceMesh | Layout,
+    *,
+    tp: str | None = None,
+    ep: str | None = None,
+    fully_shard: Axes = None,
+    plan: Plan | None = None,
+    model_class: Any = AutoModelForCausalLM,
+    param_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    **kwargs: Any,
+) -> Any:
+    """A pretrained model, sharded over `mesh`. All ranks of the job call this together, and each reads its own slices.
+
+    Args:
+        tp: the mesh axis for tensor parallelism, as for `hp.hf.plan`.
+        ep: the mesh axis over which experts are split.
+        fully_shard: the axis for `hp.fully_shard`, which also gets `param_dtype` and `reduce_dtype`.
+        plan: a plan to use in place of the one that `tp` and `ep` would give.
+        model_class: whose ``from_pretrained`` builds the model. It gets `kwargs`, such as ``dtype``, ``revision``,
+            ``attn_implementation`` and fields of the config.
+    """
+    mesh, op = mesh_of(mesh), f"hp.hf.from_pretrained of {name_or_folder}"
+    given = {"param_dtype": param_dtype, "reduce_dtype": reduce_dtype}
+    precision: dict[str, Any] = {name: dtype for name, dtype in given.items() if dtype is not None}
+    if precision and fully_shard is None:
+        raise LayoutError(
+            f"{min(precision)} is an option of fully_shard=, which is None. Name its axis, or use dtype=."
+        )
+    if plan is not None and (tp or ep):
+        raise LayoutError("plan= takes the place of tp= and ep=. Pass either the plan or the axes.")
+    for axes in filter(None, (tp, ep, fully_shard)):
+        mesh.axes_named(axes)  # raises before anything is downloaded
+
+    loaded = _with_lazy_weights(op, model_class, name_or_folder, kwargs)
+    model = loaded[0] if kwargs.get("output_loading_info") else loaded
+    weights = _take_weights(model)
+    if plan is None:
+        plan = plans.plan(model, tp=tp, ep=ep) if tp or ep else {}
+    if fully_shard is None:
+        shard_module(model, mesh, plan, initialize=False)
+    else:
+        apply.fully_shard(model, mesh, fully_shard, plan=plan, initialize=False, **precision)
+    together(op, lambda: _fill(model, weights, f"Loading {name_or_folder}"))
+    return loaded
+
+
+def _with_lazy_weights(op: str, model_class: Any, name: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> Any:
+    """What `from_pretrained` returns. What the files lack is drawn as on rank 0, whose seed others may not share."""
+    if placing := [key for key in _PLACING if kwargs.get(key) is not None]:
+        raise LayoutError(f"{op} places the weights by the mesh, tp=, ep= and fully_shard=. Leave out {placing[0]}=.")
+    if kwargs.get("gguf_file") is not None:
+        _refuse_quantized({"quant_method": "GGUF"})
+    own_state, loaded = torch.get_rng_state(), []
+    first_state = torch.tensor(together(op, lambda: None if current_transport().rank else own_state.tolist())[0]).byte()
+
+    def load() -> None:
+        with (
+            torch.random.fork_rng([], enabled=not torch.equal(own_state, first_state)),
+            private.reading_weights(open_weights, _refuse_quantized),
+            private.without_progress_bars(),
+            _reporting_once(),
+        ):
+            torch.set_rng_state(first_state)
+            try:
+                loaded.append(model_class.from_pretrained(name, **kwargs))
+            except ValueError as error:  # as for a folder without a config, which only some ranks may meet
+                raise CheckpointError(str(error)) from error
+
+    together(op, load)
+    return loaded[0]
+
+
+def _refuse_quantized(config: Any) -> None:
+    if config is not None:
+        method = config.get("quant_method") if isinstance(config, Mapping) else config.quant_method
+        raise CheckpointError(
+            f"Quantized weights ({getattr(method, 'value', method)}) cannot be sharded. Load the model that they were "
+            "made from, or dequantize it once with transformers and save that."
+        )
+
+
+@contextlib.contextmanager
+def _reporting_once() -> Iterator[None]:
+    """Only rank 0 lists the keys that are missing or unexpected."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.ERROR if current_transport().rank else verbosity)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _take_weights(model: nn.Module) -> dict[str, Lazy]:
+    """The lazy parameters, whose places meta tensors take. Buffers are read now."""
+    weights, references = {}, References(MODULES, model)
+    for slots in MODULES.tied_slots(model):
+        lazy = slots[0].tensor
+        if not isinstance(lazy, Lazy):
+            continue
+        if slots[0].is_parameter:
+            weights[slots[0].path] = lazy
+            new = nn.Parameter(torch.empty(lazy.shape, dtype=lazy.dtype, device="meta"), lazy.requires_grad)
+        else:
+            new = lazy.read()
+        private.mark_loaded(new)
+        references.redirect(slots, lazy, new)
+    return weights
+
+
+@torch.no_grad()
+def _fill(model: nn.Module, weights: Mapping[str, Lazy], title: str) -> None:
+    with progress(title, sum(lazy.nbytes for lazy in weights.values())) as advance:
+        for name, lazy in weights.items():
+            fill(model.get_parameter(name), lazy)
+            advance(lazy.nbytes)
+
+
+def fill(tensor: Tensor, lazy: Lazy) -> None:
+    for _, box, shard in parts_of(tensor):
+        lazy.read_into(shard.detach(), indices_of(box))
+    if isinstance(tensor, DTensor):
+        after_write(tensor)
