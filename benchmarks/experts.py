@@ -15,6 +15,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import hyper_parallel as hp
 from benchmarks.harness import RANKS, Result, check_agreement, geometric_mean, medians, meshes, race
+from hyper_parallel.hf.experts import RoutedExperts
 
 TOKENS, WIDTH = 2048, 512
 LAYERS = {"2 of 8 wide experts": (2, 8, 1024), "8 of 64 narrow experts": (8, 64, 128)}  # choices, experts, features
@@ -28,17 +29,13 @@ def parallel_in_transformers(layer: MixtralExperts) -> torch.nn.Module:
     return apply_expert_parallelism(torch.nn.Sequential(copy.deepcopy(layer)), mesh["ep"], mesh["tp"], plan)[0]
 
 
-def step(forward, layer: torch.nn.Module, tokens: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor):
+def step(layer: torch.nn.Module, tokens: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor):
     """The gradient of the tokens."""
     layer.zero_grad()
     tokens.grad = weights.grad = None
-    result = forward(layer, tokens, chosen, weights)
+    result = layer(tokens, chosen, weights)
     result.backward(result.detach())
     return tokens.grad
-
-
-def routed(layer: MixtralExperts, tokens: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return hp.experts(tokens, chosen, weights, layer.gate_up_proj, layer.down_proj, layer.act_fn)
 
 
 def measure() -> Iterator[Result]:
@@ -53,11 +50,11 @@ def measure() -> Iterator[Result]:
         inputs = torch.randn(TOKENS, WIDTH).requires_grad_(), chosen, weights.requires_grad_()
         own = [x.detach().chunk(RANKS)[dist.get_rank()].requires_grad_(x.requires_grad) for x in inputs]
         spread = [hp.distribute_tensor(x, mesh, [hp.Shard(0)]) for x in inputs]
-        theirs = functools.partial(step, torch.nn.Module.__call__, parallel_in_transformers(layer), *own)
-        sharded = hp.shard_module(copy.deepcopy(layer), mesh, {"*_proj": ("tp", None, None)})
-        ours = functools.partial(step, routed, sharded, *spread)
+        theirs = functools.partial(step, parallel_in_transformers(layer), *own)
+        sharded = hp.shard_module(copy.deepcopy(layer), mesh, {"": RoutedExperts(ep="tp")})
+        ours = functools.partial(step, sharded, *spread)
 
-        expected = step(torch.nn.Module.__call__, layer, *inputs)
+        expected = step(layer, *inputs)
         check_agreement({"transformers": theirs}, expected.chunk(RANKS)[dist.get_rank()])
         check_agreement({"ours on gloo": ours}, expected)
         timings = race({"transformers": theirs, "ours on gloo": ours}, 11, 2, warm_up=1)

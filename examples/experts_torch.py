@@ -3,7 +3,7 @@
     python examples/experts_torch.py --ep 2 --tp 2                    # ranks are simulated
     hyper-parallel run -n 2 examples/experts_torch.py --ep 2 --model qwen3_moe
 
-The batch and the experts are split over the axis "ep", and each expert's inner features over "tp".
+The batch and the experts are split over the axis "ep", and heads, the vocabulary and each expert over "tp".
 """
 
 import argparse
@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import hyper_parallel as hp
 
@@ -27,23 +26,12 @@ MIXTURES = {
     "mixtral": {"num_local_experts": 5, "intermediate_size": 48},
     "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 48},
 }
-PLAN = {
-    "*.experts.gate_up_proj": ("ep", hp.Blocked("tp", groups=2), None),
-    "*.experts.down_proj": ("ep", None, "tp"),
-}
 
 
-def routed_experts(module, hidden_states, top_k_index, top_k_weights):
-    return hp.experts(hidden_states, top_k_index, top_k_weights, module.gate_up_proj, module.down_proj, module.act_fn)
-
-
-ALL_EXPERTS_FUNCTIONS.register("hyper_parallel", routed_experts)
-
-
-def build(name, implementation="hyper_parallel"):
+def build(name):
     hp.manual_seed(0)
     config = AutoConfig.for_model(name, **SIZES, **MIXTURES[name], num_experts_per_tok=2, use_cache=False)
-    return AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
+    return AutoModelForCausalLM.from_config(config)
 
 
 def train(model, steps, place=lambda batch: batch):
@@ -61,13 +49,14 @@ def train(model, steps, place=lambda batch: batch):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ep", type=int, default=2, help="ranks that split the experts (default: %(default)s)")
-    parser.add_argument("--tp", type=int, default=1, help="ranks that split each expert (default: %(default)s)")
+    parser.add_argument("--tp", type=int, default=1, help="ranks that split each layer (default: %(default)s)")
     parser.add_argument("--model", choices=MIXTURES, default="mixtral", help="the architecture (default: %(default)s)")
     parser.add_argument("--steps", type=int, default=20, help="the number of steps (default: %(default)s)")
     options = parser.parse_args(argv)
 
     mesh = hp.init_device_mesh("cpu", (options.ep, options.tp), mesh_dim_names=("ep", "tp"))
-    model, rows = hp.shard_module(build(options.model), mesh, PLAN), hp.Layout.from_device_mesh(mesh)("ep", None)
+    model, rows = build(options.model), hp.Layout.from_device_mesh(mesh)("ep", None)
+    hp.shard_module(model, mesh, hp.hf.plan(model, tp="tp", ep="ep"))
     for step, loss in enumerate(train(model, options.steps, lambda batch: hp.distribute_tensor(batch, rows)), 1):
         if not hp.current_rank():
             print(f"step {step:>3}  loss {loss:.5f}")

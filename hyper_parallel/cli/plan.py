@@ -8,12 +8,12 @@ from pathlib import Path
 from hyper_parallel.base import install_command
 from hyper_parallel.base.tree import JsonObject
 from hyper_parallel.cli.arguments import Subparsers, parse_mesh
+from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.tools.dry_report import Comparison
 from hyper_parallel.tools.dry_run import checked_bandwidths, dry_run
-from hyper_parallel.tools.workload import Workload, check_axes, model_config
 
 _EXAMPLES = """\
-dp splits the batch, sp the sequence, and tp the vocabulary, the heads and the MLP.
+dp splits the batch, ep the batch and routed experts, sp the sequence, and tp the vocabulary, the heads and the MLP.
 A training step is a forward pass, a backward pass and AdamW. No weights are downloaded.
 
 examples:
@@ -30,7 +30,7 @@ def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "plan",
         help="estimate a model's memory and communication on a mesh",
-        description="Run one step of a GPT-2 or a Llama with shapes only, as one rank, and report what it costs.",
+        description="Run one step of a causal language model with shapes only, as one rank, and report what it costs.",
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
@@ -53,17 +53,32 @@ def _plan(arguments: argparse.Namespace) -> None:
     meshes = [parse_mesh(" ".join(words)) for words in arguments.mesh]
     bandwidth = arguments.bandwidth and parse_bandwidth(" ".join(arguments.bandwidth))
     for mesh in meshes:
-        check_axes(mesh)
+        _check_axes(mesh)
         checked_bandwidths(bandwidth, mesh)
     if arguments.html and not arguments.html.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {arguments.html}: there is no folder {arguments.html.parent}.")
+    settings = read_settings(arguments.model)
+    try:
+        from hyper_parallel.hf.configs import model_config
+        from hyper_parallel.hf.workload import Workload
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"Planning a model needs PyTorch and transformers ({error}). Run {install_command('plan')}."
+        ) from error
     options = {name: getattr(arguments, name) for name in ("dtype", "inference", "fully_shard", "recompute")}
-    workload = Workload(model_config(read_settings(arguments.model)), arguments.batch, arguments.seq, **options)
+    workload = Workload(model_config(settings), arguments.batch, arguments.seq, **options)
     runs = [dry_run(workload.build, workload.step, mesh, bandwidth=bandwidth) for mesh in meshes]
     comparison = Comparison(runs, _title(arguments))
     print(json.dumps([run.to_dict() for run in runs], indent=1) if arguments.json else comparison)
     if arguments.html:
         arguments.html.write_text(comparison.page(), encoding="utf-8")
+
+
+def _check_axes(mesh: DeviceMesh) -> None:
+    for name in (name for name in mesh.mesh_dim_names if name not in ("dp", "ep", "sp", "tp")):
+        raise ValueError(
+            f"The mesh has an axis {name}. Use dp for the batch, ep for experts, sp for the sequence, tp for layers."
+        )
 
 
 def _title(arguments: argparse.Namespace) -> str:

@@ -34,6 +34,16 @@ def test_a_layer_of_a_large_llama_on_1024_ranks(plan):
     assert (status, report["memory"]["gradients"], report["fallbacks"]) == (0, 4 * (split // 8 + 3 * 8192), [])
 
 
+def test_a_mixture_of_experts_is_split_over_ep(plan):
+    mixtral = {**LLAMA, "model_type": "mixtral", "num_local_experts": 8}
+    status, out, _ = plan(mixtral, "--mesh ep=4,tp=16 --inference --json")
+    [report] = json.loads(out)
+    dense = 8192 * (2 * 128256 + 2 * 8192) // 16 + 8192 * 2 * 1024 // 8  # two ranks share each of 8 key heads
+    parameters = dense + 2 * 3 * 8192 * 28672 // 16 + (8 + 3) * 8192
+    assert (status, report["fallbacks"]) == (0, [])
+    assert report["memory"]["parameters"] == pytest.approx(2 * parameters, abs=1024)  # and the rotary frequencies
+
+
 def test_meshes_side_by_side(plan, tmp_path):
     page = tmp_path / "plan.html"
     status, out, _ = plan(GPT2, f"--mesh dp=8 --mesh 2 x 4 --inference --bandwidth dp=25 tp=300 --html {page}")
@@ -49,11 +59,17 @@ def test_meshes_side_by_side(plan, tmp_path):
     [
         ("{", "", "is not JSON"),
         ("[]", "", "holds a list"),
-        ({"model_type": "bert"}, "", "model_type is 'bert'"),
+        ({"model_type": "vit"}, "", "model_type is 'vit'"),
+        ({**LLAMA, "model_type": "Llama"}, "", "Use 'llama', or"),
         ({"model_type": "llama"}, "", "vocab_size, but it is missing"),
         ({**GPT2, "n_layer": "2"}, "", "n_layer, but it is '2'"),
         ({**LLAMA, "num_key_value_heads": 7}, "", "must divide the 64"),
-        ({**LLAMA, "rms_norm_eps": "small"}, "", "transformers refuses"),
+        ({**LLAMA, "rms_norm_eps": "small"}, "", 'transformers refuses "rms_norm_eps": "small" for'),
+        ({**LLAMA, "hidden_act": "SiLU"}, "", 'refuses "hidden_act": "SiLU" for'),
+        ({**LLAMA, "hidden_act": "SiLU", "mlp_bias": 2}, "", 'refuses "mlp_bias": 2 for'),
+        ({**LLAMA, "rope_parameters": {"rope_type": "long"}}, "", 'refuses "rope_parameters.rope_type": "long" for'),
+        ({**GPT2, "n_head": 7}, "", '"n_head": 7'),
+        (GPT2, "--mesh ep=2", "has no fused experts"),
         (GPT2, "--seq 2000", "1024 positions"),
         (GPT2, "--mesh pp=2", "an axis pp"),
         (GPT2, "--bandwidth dp=25", "also needs one for ['tp']"),
@@ -73,7 +89,7 @@ def test_a_batch_must_be_positive(plan, capsys):
 
 
 def test_missing_packages_are_named(plan, monkeypatch):
-    monkeypatch.delitem(sys.modules, "hyper_parallel.frameworks.torch.causal_lm", raising=False)
+    monkeypatch.delitem(sys.modules, "hyper_parallel.hf.configs", raising=False)
     monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert '`pip install ".[plan]"` in your clone' in plan(GPT2, "--mesh tp=2")[2]

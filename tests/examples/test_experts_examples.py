@@ -19,7 +19,7 @@ def printed_losses(example, capsys, *argv):
 @pytest.mark.parametrize("model", ["mixtral", "qwen3_moe"])
 def test_transformers_gives_the_losses_of_its_own_experts(model, capsys):
     example = runpy.run_path(str(ROOT / "examples" / "experts_torch.py"))
-    expected = list(example["train"](example["build"](model, "eager"), 3))
+    expected = list(example["train"](example["build"](model), 3))
     assert printed_losses(example, capsys, "--model", model) == pytest.approx(expected, abs=1e-4)
 
 

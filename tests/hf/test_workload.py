@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.tools.workload import Workload, model_config
+from hyper_parallel.hf.configs import model_config
+from hyper_parallel.hf.workload import Workload
 from tests.support.frameworks import torch
 from tests.support.processes import Ranks
 

@@ -1,0 +1,62 @@
+"""One step of a causal language model, as a user's script would take it. `hyper-parallel plan` dry-runs this."""
+
+import dataclasses
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from hyper_parallel.hf.plans import plan
+from hyper_parallel.layout import DeviceMesh, Layout
+from hyper_parallel.ops.creation.factories import zeros
+from hyper_parallel.training.fully_shard.apply import fully_shard
+from hyper_parallel.training.plans.shard_module import shard_module
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """`build` and `step` suit `hp.dry_run`, and a real run too. The mesh may have the axes dp, ep, sp and tp."""
+
+    config: PreTrainedConfig
+    batch: int
+    seq: int
+    dtype: str = "bfloat16"
+    inference: bool = False
+    fully_shard: bool = False
+    recompute: bool = False
+
+    def build(self, mesh: DeviceMesh) -> tuple[PreTrainedModel, torch.optim.Optimizer | None, DeviceMesh]:
+        model = AutoModelForCausalLM.from_config(self.config, dtype=getattr(torch, self.dtype))
+        self._check_positions(model)
+        model.train(not self.inference)
+        model.loss_type = "ForCausalLM"  # which GPT-2 would otherwise fall back to with a warning
+        if self.recompute:  # later releases have the first name
+            enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})
+        shard_module(model, mesh, plan(model, **{axis: axis for axis in _among(mesh, "tp", "ep")}))
+        if self.fully_shard and _among(mesh, "dp"):
+            fully_shard(model, mesh, axis="dp")
+        return model, None if self.inference else torch.optim.AdamW(model.parameters()), mesh
+
+    def step(self, model: PreTrainedModel, optimizer: torch.optim.Optimizer | None, mesh: DeviceMesh) -> None:
+        layout = Layout.from_device_mesh(mesh)(_among(mesh, "dp", "ep"), _among(mesh, "sp"))
+        tokens = zeros((self.batch, self.seq), layout, dtype="int64", framework="torch")
+        if optimizer is None:
+            with torch.no_grad():  # fill the key-value cache, and give the logits of the next token
+                model(tokens, use_cache=True, logits_to_keep=1)
+        else:
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def _check_positions(self, model: PreTrainedModel) -> None:
+        """A table of positions ends, unlike rotary ones. Some have two spare rows."""
+        most = getattr(self.config, "max_position_embeddings", None) or self.seq
+        tables = [each for each in model.modules() if isinstance(each, nn.Embedding)]
+        sizes = {table.num_embeddings for table in tables if table is not model.get_input_embeddings()}
+        if self.seq > most and sizes & {most, most + 2}:
+            raise ValueError(f"This {self.config.model_type} has {most} positions, too few for {self.seq} tokens.")
+
+
+def _among(mesh: DeviceMesh, *axes: str) -> tuple[str, ...]:
+    return tuple(axis for axis in axes if axis in mesh.mesh_dim_names)
