@@ -31,7 +31,7 @@ from hyper_parallel.tools.dry_run import dry_run
 from hyper_parallel.tools.show import show
 from hyper_parallel.tools.verify import VerificationError, verify
 from hyper_parallel.training.accumulation import deferred_reduction, reduce_gradients
-from hyper_parallel.training.checkpoint import CheckpointError, load, save
+from hyper_parallel.training.checkpoint import CheckpointError, PendingSave, load, save
 from hyper_parallel.training.data.batches import local_batch
 from hyper_parallel.training.data.loader import shard_loader
 from hyper_parallel.training.fully_shard.apply import fully_shard
@@ -64,6 +64,7 @@ __all__ = [
     "Layout",
     "LayoutError",
     "Partial",
+    "PendingSave",
     "Placement",
     "Replicate",
     "RowParallel",

@@ -201,6 +201,10 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def shares_memory(self, a: Array, b: Array) -> bool: ...
 
+    @abc.abstractmethod
+    def place_of(self, x: Array) -> Hashable:
+        """A value that two live arrays of one shape and type share only if they are the same view of one memory."""
+
     def version(self, x: Array) -> int:
         """A counter that in-place writes raise, where the framework keeps one."""
         return 0

@@ -20,7 +20,9 @@ def register(subparsers: Subparsers) -> None:
         description=f"Join a checkpoint's shards into OUT/{MODEL_FILE}, with one tensor in memory at a time.",
         epilog=_EXAMPLES,
     )
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder that hp.save wrote")
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a folder that hp.save wrote, or any that hp.load reads"
+    )
     parser.add_argument("out", metavar="OUT", help="the folder to write")
     parser.add_argument("--key", help='the part of the state to export (default: "model" if there is one, else all)')
     parser.add_argument(

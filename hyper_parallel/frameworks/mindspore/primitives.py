@@ -276,6 +276,10 @@ class MindSporePrimitives(Framework):
     def shares_memory(self, a: Array, b: Array) -> bool:
         return a is b or bool(a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() and a.size and b.size)
 
+    def place_of(self, x: Array) -> Hashable:
+        address = not x.has_init and x.untyped_storage().data_ptr()
+        return (x.device, address, x.storage_offset(), tuple(x.stride())) if address else id(x)
+
     def version(self, x: Array) -> int:
         return private.version(x)
 

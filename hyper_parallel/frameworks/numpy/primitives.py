@@ -1,7 +1,7 @@
 """NumPy's local primitives."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -115,6 +115,9 @@ class NumpyPrimitives(Framework):
 
     def shares_memory(self, a: Array, b: Array) -> bool:
         return a is b or np.may_share_memory(a, b)
+
+    def place_of(self, x: Array) -> Hashable:
+        return x.__array_interface__["data"][0], x.strides
 
     def read_only(self, x: Array) -> Array:
         view = x.view()

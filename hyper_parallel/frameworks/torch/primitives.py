@@ -34,7 +34,7 @@ _DTYPES = {
 _AS_BITS = {  # the types that NumPy lacks
     native: getattr(torch, f"uint{8 * native.itemsize}")
     for native, dtype in _DTYPES.items()
-    if dtype.name.startswith(("bfloat16", "float8", "complex32"))
+    if dtype.name.startswith(("bfloat16", "float4", "float8", "complex32"))
 }
 NATIVE_DTYPES = {dtype.name: native for native, dtype in _DTYPES.items()}
 
@@ -108,6 +108,11 @@ class TorchPrimitives(Framework):
 
     def has_values(self, x: Array) -> bool:
         return not x.is_meta and getattr(x, "_has_values", True)
+
+    def place_of(self, x: Array) -> Hashable:
+        if not self.is_dense(x):
+            return id(x)
+        return x.untyped_storage(), x.storage_offset(), x.stride(), x.is_conj(), x.is_neg()
 
     def accelerator(self, x: Array) -> str | None:
         return None if x.is_cpu else str(x.device)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from types import CodeType, SimpleNamespace
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +52,7 @@ version_of = operator.attrgetter("_version")
 sparse_indices, sparse_values = Tensor._indices, Tensor._values  # of a tensor that may not be coalesced
 make_sparse = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default  # where `sparse_coo_tensor` ends
 base_of = operator.attrgetter("_base")
+archive_offset = operator.attrgetter("_checkpoint_offset")  # where a storage that was loaded as meta lies in its file
 hook_tables = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 # What PyTorch's own code asks of any tensor, and so of a DTensor.
@@ -420,3 +421,11 @@ def skip_compilation(codes: Iterable[CodeType]) -> None:
     _prove("keep torch.compile out of its own code", probe)
     for code in codes:
         frames.set_code_exec_strategy(code, skip)
+
+
+def file_view(file: IO[bytes], offset: int, length: int) -> IO[bytes]:
+    """A part of `file` as a file of its own, as the reader of ``torch.distributed.checkpoint`` gives ``torch.load``."""
+    from torch.distributed.checkpoint.utils import _create_file_view  # slow to import, and seldom needed
+
+    view: IO[bytes] = _create_file_view(file, offset, length)
+    return view

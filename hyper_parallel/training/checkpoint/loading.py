@@ -12,6 +12,7 @@ from hyper_parallel.training.checkpoint.matching import Allowed, Match
 from hyper_parallel.training.checkpoint.sources import open_source
 from hyper_parallel.training.checkpoint.state import State, agreed_ties, check_top, local_ties
 from hyper_parallel.training.checkpoint.targets import Target
+from hyper_parallel.training.checkpoint.writing import finish_saves
 
 
 def load(
@@ -22,7 +23,10 @@ def load(
     allow_missing: Allowed = False,
     rename: Callable[[str], str] | None = None,
 ) -> State:
-    """Fill nested state from a checkpoint or a Hugging Face model folder, and return it.
+    """Fill nested state from a checkpoint, and return it.
+
+    `folder` may also be one of ``torch.distributed.checkpoint``, a Hugging Face model's, a safetensors file or a
+    MindSpore ``.ckpt``. The first holds pickles, so load only one that you trust.
 
     Tensors are overwritten in place and keep their layouts; each rank reads only its own slices. Other values are
     replaced. None, an empty dict and the state of a fresh optimizer take whatever was saved there. All ranks of the job
@@ -33,6 +37,7 @@ def load(
         allow_missing: True, or glob patterns of the state's names, for what may stay as it is.
         rename: gives the state's name for a saved name. Names are nested keys joined by dots.
     """
+    finish_saves(of=Path(folder))
     loading, op = _Load(state_dict, Path(folder)), f"hp.load of {folder}"
     ties = agreed_ties(together(op, lambda: loading.open(rename)))
     sums = together(op, lambda: loading.inspect(ties, allow_missing, allow_unread))

@@ -2,12 +2,14 @@
 
 import difflib
 import fnmatch
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 
 from hyper_parallel.base import tree
+from hyper_parallel.base.checkpoints import Unreadable
 from hyper_parallel.dispatch import is_tensor
 from hyper_parallel.ops.creation.random import FRAMEWORK_NAMES
 from hyper_parallel.tensor import Operand
@@ -21,6 +23,8 @@ Allowed = bool | str | Iterable[str]
 Build = Callable[[], State]
 """Gives a node's loaded value, once all targets have been filled."""
 
+_PARTS, _MEMBERS = ("state", "param_groups"), ("params", "param_names")  # keys of an optimizer, and of its groups
+
 
 class Match:
     """After `pair`, `targets` are the tensors to fill."""
@@ -30,6 +34,7 @@ class Match:
         self._unread = {name: None for name, node in walk(saved) if not isinstance(node, CONTAINERS)}
         self._missing: list[str] = []
         self._state_dicts: dict[int, State] = {}  # by the id of their owners, which may make new tensors on each call
+        self._parameter_names: dict[int, str] = {}  # by their ids, as the models in the state call them
         self.targets: list[Target] = []
         found = list(self._tensors_in(state, "", False))
         self.tensors = {name: tensor for name, tensor, _ in found}
@@ -37,6 +42,7 @@ class Match:
 
     def _tensors_in(self, node: State, name: str, of_optimizer: bool) -> Iterator[tuple[str, Operand, bool]]:
         if is_stateful(node):
+            self._parameter_names |= optimizers.parameter_names(node)
             node = self._state_dicts.setdefault(id(node), node.state_dict())
         if is_tensor(node):
             yield name, node, of_optimizer
@@ -47,7 +53,7 @@ class Match:
         """Raise unless the two states fit. `ties` gives the first name of a tensor that has several."""
         self._model = {name: tensor for name, tensor in self._model.items() if name not in ties}
         build = self._paired(self._state, "")
-        loaded = {ties.get(name, name) for name in self.tensors if name not in self._missing}
+        loaded = {ties.get(name, name) for name in self.tensors.keys() - self._missing}
         missing = _refused([name for name in self._missing if ties.get(name, name) not in loaded], allow_missing)
         unread = _refused(self._unread, allow_unread)
         if missing:
@@ -100,7 +106,9 @@ class Match:
         return loaded
 
     def _mark_read(self, name: str) -> None:
-        for each, _ in walk(self._saved[name][1], self._saved[name][0]):
+        for each, node in walk(self._saved[name][1], self._saved[name][0]):
+            if isinstance(node, Unreadable):
+                raise CheckpointError(f"{each!r} cannot be read: {node.reason}. Leave it out, with allow_unread=.")
             self._unread.pop(each, None)
 
     def _created(self, name: str, parameter: Operand | None = None) -> Build:
@@ -119,12 +127,18 @@ class Match:
                 f"The optimizer {name!r} has groups of {sizes[0]} parameters, but the saved one had {sizes[1]}. "
                 "Build it from the same parameters."
             )
-        if owner is None:
-            parameters = optimizers.matched_parameters(node, saved["state"], self._model)
-        else:
-            parameters = optimizers.owned_parameters(owner, node)
+        owned = {} if owner is None else optimizers.owned_parameters(owner, node)
+        known = {
+            number: self._parameter_names[id(each)]
+            for number, each in owned.items()
+            if id(each) in self._parameter_names
+        }
+        keys = optimizers.saved_keys(node, saved, known)
+        parameters = owned if owner is not None else optimizers.matched_parameters(node, saved, keys, self._model)
+        numbers = {key: number for number, key in keys.items()}
         prefix, entries = f"{name}." if name else "", {}
-        for number, entry_name, entry in children(saved["state"], f"{prefix}state"):
+        for key, entry_name, entry in children(saved["state"], f"{prefix}state"):
+            number = numbers.get(str(key), key)
             if node["state"].get(number):
                 entries[number] = self._paired(node["state"][number], entry_name)
             elif number in parameters or not optimizers.state_shape(entry):
@@ -138,9 +152,21 @@ class Match:
         self._missing += [
             each for number, each, old in children(node["state"], f"{prefix}state") if old and number not in entries
         ]
-        builds = {key: self._paired(child, each) for key, each, child in children(node, name) if key != "state"}
+        builds = {key: self._paired(child, each) for key, each, child in children(node, name) if key not in _PARTS}
         builds["state"] = lambda: _updated(node["state"], entries)
+        groups = {
+            i: self._group(group, each) for i, each, group in children(node["param_groups"], f"{prefix}param_groups")
+        }
+        builds["param_groups"] = lambda: _updated(node["param_groups"], groups)
         return lambda: _updated(node, builds)
+
+    def _group(self, group: State, name: str) -> Build:
+        """An optimizer's group takes the saved settings, but goes on calling its parameters what it did."""
+        for key in _MEMBERS:
+            if f"{name}.{key}" in self._saved:
+                self._mark_read(f"{name}.{key}")
+        builds = {key: self._paired(child, each) for key, each, child in children(group, name) if key not in _MEMBERS}
+        return lambda: _updated(group, builds)
 
 
 def _by_name(saved: Saved, rename: Callable[[str], str] | None) -> dict[str, tuple[str, Saved]]:
@@ -184,5 +210,11 @@ def _updated(node: State, builds: Mapping[Any, Build]) -> State:
 
 def _refused(names: Iterable[str], allowed: Allowed) -> list[str]:
     patterns = ["*"] * allowed if isinstance(allowed, bool) else [allowed] if isinstance(allowed, str) else [*allowed]
-    patterns += [f"{pattern}.*" for pattern in patterns]
-    return [name for name in names if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
+    exact = {pattern for pattern in patterns if not set(pattern) & set("*?[")}  # there may be one for each tensor
+    globs = [each for pattern in set(patterns) - exact for each in (pattern, f"{pattern}.*")]
+    return [
+        name
+        for name in names
+        if exact.isdisjoint(itertools.accumulate(name.split("."), "{}.{}".format))
+        and not any(fnmatch.fnmatchcase(name, glob) for glob in globs)
+    ]

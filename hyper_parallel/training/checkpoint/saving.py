@@ -1,70 +1,94 @@
 """`hp.save`. New files get new names, and replacing the index commits them, so the old checkpoint stays whole."""
 
-import contextlib
 import os
-import re
+import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal, overload
 
 import numpy as np
 
 from hyper_parallel.base.tree import Json, JsonObject
 from hyper_parallel.dispatch import is_tensor
 from hyper_parallel.launch.world import current_transport
-from hyper_parallel.tensor import DTensor, Operand, Why, settled
+from hyper_parallel.tensor import DTensor, Operand, Why, hosted, settled
 from hyper_parallel.training.checkpoint import state as states
-from hyper_parallel.training.checkpoint.boxes import Box, box_from_json, box_shape, box_size, checksum, global_indices
+from hyper_parallel.training.checkpoint.boxes import Box, box_from_json, box_size
 from hyper_parallel.training.checkpoint.errors import CheckpointError, together
-from hyper_parallel.training.checkpoint.files import read_json
-from hyper_parallel.training.checkpoint.index import FORMAT, INDEX, encoded_value, write_index
+from hyper_parallel.training.checkpoint.folder import LOCK, LockedFolder
+from hyper_parallel.training.checkpoint.index import encoded_value
 from hyper_parallel.training.checkpoint.state import State
-from hyper_parallel.training.checkpoint.tensor_file import Entry, host_dtype, is_storable, write_tensors
+from hyper_parallel.training.checkpoint.tensor_file import Entry, host_dtype, is_storable
+from hyper_parallel.training.checkpoint.writing import PendingSave, SavePlan, finish_saves
 from hyper_parallel.transport.checking import by_rank, differing_keys
 
 _OP = "hp.save"
-_DATA_FILE = re.compile(r"save(\d+)-rank\d+\.safetensors(\.partial)?")
 
 
-def save(state_dict: State, folder: str | os.PathLike[str]) -> None:
+@overload
+def save(state_dict: State, folder: str | os.PathLike[str], *, wait: Literal[True] = True) -> None: ...
+@overload
+def save(state_dict: State, folder: str | os.PathLike[str], *, wait: Literal[False]) -> PendingSave: ...
+@overload
+def save(state_dict: State, folder: str | os.PathLike[str], *, wait: bool) -> PendingSave | None: ...
+def save(state_dict: State, folder: str | os.PathLike[str], *, wait: bool = True) -> PendingSave | None:
     """Write nested state to `folder`, replacing the checkpoint there only once the new one is complete.
 
     The state is a dict of tensors, numbers, strings, objects with a ``state_dict`` method, and dicts, lists and tuples
     of these. All ranks of the job call this together, and must see the same folder.
+
+    Args:
+        wait: if False, return a `PendingSave` once the state is copied to the host, and write in the background. An
+            error is then raised by its ``wait()``, the next save or a load of the folder, or else fails the exit.
     """
-    saving = _Save(state_dict, Path(folder))
-    saving.plan(together(_OP, saving.offer))
+    finish_saves()
+    saving = _Save(state_dict, Path(folder).absolute(), wait)
     try:
-        written = together(_OP, saving.write)
-    except CheckpointError:
-        saving.remove(lambda number: number == saving.number)
+        plan = saving.plan(together(_OP, saving.offer))
+        if wait:
+            PendingSave(plan, saving.locked, saving.values, background=False).wait()
+            return None
+        copies: dict[tuple[int, str], np.ndarray] = {}
+        together(_OP, lambda: copies.update(saving.copies(plan)))
+        is_exiting = not threading.main_thread().is_alive()  # an exit handler is saving, and no thread may outlast it
+        pending = PendingSave(plan, saving.locked, lambda *key: copies.pop(key), background=not is_exiting)
+        if is_exiting:
+            pending.wait()
+        return pending
+    except BaseException:
+        if saving.locked is not None:
+            saving.locked.unlock()
         raise
-    together(_OP, lambda: saving.commit(written))
 
 
 class _Save:
-    """One process's part in a save."""
+    """One process's part in planning a save."""
 
-    def __init__(self, state: State, folder: Path) -> None:
+    def __init__(self, state: State, folder: Path, wait: bool) -> None:
         self._state, self._folder = state, folder
         self._tensors: dict[str, Operand] = {}
-        self._summaries: dict[str, str] = {}  # of everything that must be the same on all ranks
+        self._summaries = {"hp.save(wait=)": str(bool(wait))}  # of everything that must be the same on all ranks
         self._positions: dict[str, JsonObject] = {}  # the encoded state of each `HeldByMesh`, once it is known
+        self.locked: LockedFolder | None = None
 
     def offer(self) -> JsonObject:
         """What this process has."""
         states.check_top(self._state)
+        self._rank = current_transport().rank
         self._nodes: dict[str, dict[str, str]] = {}
         self._tree = self._encoded(self._state, "")
-        self._leads = not current_transport().rank
         held = {name: [part[:2] for part in states.parts_of(tensor)] for name, tensor in self._tensors.items()}
         ties = states.local_ties(self._tensors)
+        if not self._rank:
+            self.locked = LockedFolder(self._folder)
         offer = {"summaries": self._summaries, "held": held, "ties": ties, "positions": self._positions}
-        return {**offer, "number": self._leads and self._prepare()}
+        return {**offer, "number": self.locked and self.locked.number}
 
     def _encoded(self, node: State, name: str) -> Json:
         if isinstance(node, states.HeldByMesh):
-            summaries, self._summaries = {**self._summaries, name: type(node).__name__}, {}
+            self._summaries[name] = type(node).__name__
+            summaries, self._summaries = self._summaries, {}
             self._positions[name] = self._encoded(node.state_dict(), name) if node.is_first_rank else {}
             self._summaries = summaries
             return self._positions[name]
@@ -83,99 +107,53 @@ class _Save:
         self._tensors[name], self._summaries[name] = node, _summary(name, node)
         return self._nodes.setdefault(name, {"tensor": name})
 
-    def _prepare(self) -> int:
-        """Make the folder, and choose a number that no file in it has."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        index, found = self._folder / INDEX, FORMAT
-        with contextlib.suppress(CheckpointError, FileNotFoundError):  # a damaged index may well be replaced
-            found = read_json(index).get("format", "")
-        if found != FORMAT:
-            raise CheckpointError(f"{index} belongs to something else, and would be lost. Save to another folder.")
-        return 1 + max(self._data_files().values(), default=0)
-
-    def _data_files(self) -> dict[Path, int]:
-        return {path: int(match[1]) for path in self._folder.iterdir() if (match := _DATA_FILE.fullmatch(path.name))}
-
-    def plan(self, offers: list[JsonObject]) -> None:
+    def plan(self, offers: list[JsonObject]) -> SavePlan:
         """Give each distinct box to the least loaded of its holders. All processes reach the same answer."""
         _check_same([offer["summaries"] for offer in offers])
-        self.number = offers[0]["number"]
         for name, position in self._positions.items():
             position.update(next(filter(None, (offer["positions"][name] for offer in offers))))
-        for name, first in states.agreed_ties(offer["ties"] for offer in offers).items():
+        for name, first in states.agreed_ties([offer["ties"] for offer in offers]).items():
             self._nodes[name]["tensor"] = first
             del self._tensors[name]
-        self._duties: dict[int, dict[str, Box]] = {}
+        listed: JsonObject = {}
+        duties: dict[int, dict[str, tuple[Entry, Box]]] = {}
         load: Counter[int] = Counter()
         for name, tensor in self._tensors.items():
+            entry = states.entry_of(tensor)
+            listed[name] = {"dtype": entry.dtype.name, "shape": entry.shape, "framework": states.xp_of(tensor).name}
             holders: dict[Box, list[int]] = {}
             for offer in offers:
                 for rank, box in offer["held"][name]:
                     holders.setdefault(box_from_json(box), []).append(rank)
             for box, ranks in holders.items():
                 writer = min(ranks, key=load.__getitem__)
-                load[writer] += box_size(box) * states.entry_of(tensor).dtype.itemsize
-                self._duties.setdefault(writer, {})[name] = box
+                load[writer] += box_size(box) * entry.dtype.itemsize
+                duties.setdefault(writer, {})[name] = entry, box
             if isinstance(tensor, DTensor):
                 self._tensors[name] = settled(tensor, Why(_OP, f"{name} has a reduction pending", asked=True))
+        return SavePlan(self._folder, offers[0]["number"], self._tree, listed, duties)
 
-    def write(self) -> list[tuple[str, JsonObject]]:
-        """Write a file for each hosted rank that has a duty, and describe the chunks in them."""
-        process = current_transport().rank
-        return [chunk for rank in sorted(self._duties) if process in (None, rank) for chunk in self._write_file(rank)]
+    def values(self, rank: int, name: str) -> np.ndarray:
+        """A hosted rank's shard on the host, in the tensor's own memory if that lies there."""
+        tensor, xp = self._tensors[name], states.xp_of(self._tensors[name])
+        shard = tensor.shards[hosted(tensor.layout.mesh).index(rank)] if isinstance(tensor, DTensor) else tensor
+        return np.asarray(xp.to_numpy(shard), host_dtype(states.entry_of(tensor).dtype))
 
-    def _write_file(self, rank: int) -> list[tuple[str, JsonObject]]:
-        path, boxes, chunks = self._folder / f"save{self.number}-rank{rank}.safetensors", self._duties[rank], []
-        entries = {name: Entry(states.entry_of(self._tensors[name]).dtype, box_shape(boxes[name])) for name in boxes}
-
-        def values(name: str) -> np.ndarray:
-            tensor, box = self._tensors[name], boxes[name]
-            shard = next(part.shard for part in states.parts_of(tensor) if part.rank == rank)
-            array = np.asarray(states.xp_of(tensor).to_numpy(shard), host_dtype(entries[name].dtype))
-            total = checksum(array, global_indices(box))
-            chunks.append((name, {"file": path.name, "box": box, "checksum": f"{total:016x}"}))
-            return array
-
-        write_tensors(path, entries, values)
-        return chunks
-
-    def commit(self, written: list[list[tuple[str, JsonObject]]]) -> None:
-        if not self._leads:
-            return
-        tensors: JsonObject = {}
-        for name, tensor in self._tensors.items():
-            dtype, shape = states.entry_of(tensor)
-            tensors[name] = {"dtype": dtype.name, "shape": shape, "framework": states.xp_of(tensor).name, "chunks": []}
-        for name, chunk in (pair for pairs in written for pair in pairs):
-            tensors[name]["chunks"].append(chunk)
-        try:
-            self._check_visible({chunk["file"] for pairs in written for _, chunk in pairs})
-            write_index(self._folder, self._tree, tensors)
-        except CheckpointError:
-            self.remove(lambda number: number == self.number)
-            raise
-        self.remove(lambda number: number != self.number)
-
-    def _check_visible(self, files: set[str]) -> None:
-        unseen = files.difference(path.name for path in self._data_files())
-        if unseen:
+    def copies(self, plan: SavePlan) -> dict[tuple[int, str], np.ndarray]:
+        """All that this process is to write, in memory that no framework knows of."""
+        if not self._folder.is_dir() or LOCK not in os.listdir(self._folder):
             raise CheckpointError(
-                f"{self._folder / min(unseen)} was written, but rank 0 cannot see it. "
+                f"{self._folder} is not the folder that rank 0 sees. "
                 "Give all ranks the same folder, on a file system that they share."
             )
-
-    def remove(self, chosen: Callable[[int], bool]) -> None:
-        """Delete the data files of the chosen saves. What cannot be deleted now goes with the next save."""
-        with contextlib.suppress(OSError):
-            for path, number in self._data_files().items():
-                if chosen(number):
-                    path.unlink(missing_ok=True)
+        ranks = [rank for rank in plan.duties if self._rank in (None, rank)]
+        return {(rank, name): self.values(rank, name).copy() for rank in ranks for name in plan.duties[rank]}
 
 
 def _summary(name: str, tensor: Operand) -> str:
     entry = states.entry_of(tensor)
-    if not is_storable(entry.dtype):
-        raise CheckpointError(f"{name!r} is a tensor of {entry.dtype}, which safetensors lacks. Cast it first.")
+    if not is_storable(entry.dtype) or (entry.dtype.name.startswith("float4") and not entry.shape):
+        raise CheckpointError(f"{name!r} is {entry}, which safetensors lacks. Cast it first.")
     states.check_has_storage(name, tensor)
     if isinstance(tensor, DTensor):
         return repr(tensor.spec)

@@ -1,11 +1,8 @@
 """The user's nested state: the names of its parts, and the shards of its tensors that this process holds."""
 
 import abc
-import functools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from hyper_parallel.base import Array, Framework, framework_of
 from hyper_parallel.dispatch import dtype_of
@@ -90,33 +87,24 @@ def check_has_storage(name: str, tensor: Operand) -> None:
         raise CheckpointError(f"{name!r} is on the meta device. Give it storage first, as hp.shard_module does.")
 
 
-def local_ties(tensors: Mapping[str, Operand]) -> dict[str, list[str] | None]:
-    """For each tensor, the earlier ones that are the same memory as far as this process can tell; None if it cannot."""
-    ties: dict[str, list[str] | None] = {}
-    alike: dict[Hashable, list[str]] = {}
-    shards = {name: [part.shard for part in parts_of(tensor)] for name, tensor in tensors.items()}
+def local_ties(tensors: Mapping[str, Operand]) -> dict[str, str | None]:
+    """For each tensor, the first that is the same memory in this process; None if this process holds none of it."""
+    ties: dict[str, str | None] = {}
+    first: dict[Hashable, str] = {}
     for name, tensor in tensors.items():
         xp = xp_of(tensor)
-        earlier = alike.setdefault(tensor.spec if isinstance(tensor, DTensor) else (xp, entry_of(tensor)), [])
-        same = functools.partial(_same_elements, xp)
-        ties[name] = [each for each in earlier if all(map(same, shards[name], shards[each]))] if shards[name] else None
-        earlier.append(name)
+        kind = tensor.spec if isinstance(tensor, DTensor) else (xp, entry_of(tensor))
+        places = tuple(xp.place_of(part.shard) for part in parts_of(tensor))
+        ties[name] = first.setdefault((kind, places), name) if places else None
     return ties
 
 
-def _same_elements(xp: Framework, a: Array, b: Array) -> bool:
-    if a is b or not xp.shares_memory(a, b):
-        return a is b
-    if hasattr(a, "data_ptr") and hasattr(a, "stride"):
-        return bool((a.data_ptr(), a.storage_offset(), a.stride()) == (b.data_ptr(), b.storage_offset(), b.stride()))
-    return np.asarray(a).__array_interface__ == np.asarray(b).__array_interface__
-
-
-def agreed_ties(rows: Iterable[Mapping[str, list[str] | None]]) -> dict[str, str]:
+def agreed_ties(rows: Sequence[Mapping[str, str | None]]) -> dict[str, str]:
     """The first name of each tensor that has several, such as a tied embedding, from all processes' `local_ties`."""
-    candidates: dict[str, list[str]] = {}
-    for row in rows:
-        for name, found in row.items():
-            if found is not None:
-                candidates[name] = [each for each in candidates.get(name, found) if each in found]
-    return {name: found[0] for name, found in candidates.items() if found}
+    ties: dict[str, str] = {}
+    first: dict[tuple[str | None, ...], str] = {}
+    for name in rows[0]:
+        found = tuple(row.get(name) for row in rows)
+        if any(each is not None for each in found) and first.setdefault(found, name) != name:
+            ties[name] = first[found]
+    return ties

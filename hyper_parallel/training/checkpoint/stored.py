@@ -19,7 +19,7 @@ Saved = Any
 class Chunk(NamedTuple):
     path: Path
     box: Box
-    checksum: int | None  # Hugging Face's files have none
+    checksum: int | None  # only our own files have one
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +32,15 @@ class Stored:
     chunks: tuple[Chunk, ...]
     open_file: Callable[[Path], TensorFile]
 
+    def _values(self, number: int) -> np.ndarray:
+        chunk = self.chunks[number]
+        return self.open_file(chunk.path).mapped(self.key, Entry(self.entry.dtype, box_shape(chunk.box)))
+
     def _pieces(self, box: Box) -> Iterator[tuple[int, np.ndarray, Common]]:
         for number, chunk in enumerate(self.chunks):
             shared = common(chunk.box, box)
             if shared is not None:
-                values = self.open_file(chunk.path).mapped(self.key, Entry(self.entry.dtype, box_shape(chunk.box)))
+                values = self._values(number)
                 yield number, values[outer_index(shared.in_first, values.shape)], shared
 
     def read(self, box: Box) -> np.ndarray:
@@ -47,10 +51,15 @@ class Stored:
         return result
 
     def checksums(self, box: Box) -> list[tuple[int, int]]:
-        """The number of each chunk that meets `box`, with the checksum of what they share."""
-        if all(chunk.checksum is None for chunk in self.chunks):
-            return []
-        return [(number, checksum(values, shared.indices)) for number, values, shared in self._pieces(box)]
+        """The number of each chunk that meets `box`, with the checksum of what they share.
+
+        A chunk that was stored without one is left out, and only opened to see that it can be.
+        """
+        return [
+            (number, checksum(values, shared.indices))
+            for number, values, shared in self._pieces(box)
+            if self.chunks[number].checksum is not None
+        ]
 
     def verify(self, number: int, total: int) -> None:
         """Raise unless the checksums of all parts of a chunk add up to `total`, as they did when it was written."""

@@ -31,6 +31,7 @@ def test_a_model_goes_from_transformers_to_shards_and_back(max_shard_size, tmp_p
     assert (tmp_path / "hub" / "model.safetensors").exists() == (max_shard_size == "1GB")
     plan = {"*wte.weight": ("tp", None), "*c_attn.weight": (None, hp.Blocked("tp", groups=3))}
     hp.shard_module(model, LINE.mesh, plan)
+    load(model.state_dict(), max((tmp_path / "hub").glob("model.safetensors*")))
     load(model.state_dict(), tmp_path / "hub")  # which leaves out the tied lm_head.weight
     for name, value in original.state_dict().items():
         np.testing.assert_array_equal(to_numpy(model.state_dict()[name]), value, name)

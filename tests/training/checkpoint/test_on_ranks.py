@@ -1,21 +1,17 @@
 """Checkpoints on real processes: what each rank reads, and errors that reach all of them."""
 
-import contextlib
 import shutil
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.tensor.communicate import share_values
-from hyper_parallel.tensor.strict import Why
 from hyper_parallel.training.checkpoint import CheckpointError, load, save
 from hyper_parallel.training.checkpoint.stored import Stored
 from tests.support.frameworks import floats, torch
 from tests.support.processes import Ranks, run_script
+from tests.training.checkpoint.support import from_rank_0, shared_folder
 
 RANKS = Ranks(3)
 LINE = hp.Layout((3,), ("x",), rank_list=(2, 0, 1))
@@ -25,17 +21,6 @@ DATA = floats(4, 6)  # rows split as 2, 2, 0
 
 def rank():
     return LINE.rank_list[LINE.mesh.get_local_rank()]
-
-
-def from_rank_0(value):
-    return share_values((0, 1, 2), value, Why("test", "ranks keep in step"))[0]
-
-
-@contextlib.contextmanager
-def shared_folder():
-    with tempfile.TemporaryDirectory() as own:
-        yield Path(from_rank_0(own))
-        from_rank_0(None)
 
 
 @RANKS.test
