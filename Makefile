@@ -8,7 +8,7 @@ COVERAGE := COVERAGE_RCFILE=$(CURDIR)/ci/coveragerc $(BIN)/python -m coverage
 TORCH_VENVS ?= .venv-torch-2.11 .venv-torch-2.14
 TORCH_TESTS := tests/frameworks/torch tests/ops/test_matmul.py tests/ops/elementwise/test_lists.py \
 	tests/ops/creation/test_random.py tests/ops/networks/test_losses.py tests/ops/networks/test_normalization.py \
-	tests/training/test_torch_optimizers.py tests/training/fully_shard tests/training/plans/test_materialize.py \
+	tests/training/test_*_optimizers.py tests/training/fully_shard tests/training/plans/test_materialize.py \
 	tests/transport/test_torch_distributed.py
 
 .PHONY: demo test test-versions lint conformance bench docs clean

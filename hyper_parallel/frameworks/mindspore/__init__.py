@@ -2,6 +2,7 @@
 
 from hyper_parallel.base import import_all
 from hyper_parallel.frameworks.mindspore import (
+    adafactor,
     compiled,
     missed_calls,
     operators,
@@ -19,5 +20,6 @@ backward_hooks.install()
 import_all(f"{__name__}.adapters")
 operators.install()
 sync_batch_norm.install()
+adafactor.install()
 
 __all__ = ["FRAMEWORK"]

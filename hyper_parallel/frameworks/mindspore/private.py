@@ -256,6 +256,8 @@ SEAMS = {
     ),
     "optimizer step": Seam(nn.Optimizer, "__call__", lambda: nn.AdamWeightDecay.__call__),
     "experimental optimizer step": Seam(optim.Optimizer, "__call__", lambda: optim.AdamW.__call__),
+    "adafactor": Seam(nn.AdaFactor, "__init__", lambda: nn.AdaFactor.__init__),
+    "adafactor state": Seam(nn.AdaFactor, "init_ada_factor_state", lambda: nn.AdaFactor.init_ada_factor_state),
     "sync batch norm": Seam(nn.SyncBatchNorm, "construct", lambda: nn.SyncBatchNorm.construct),
     "mint sync batch norm": Seam(mint.nn.SyncBatchNorm, "construct", lambda: mint.nn.SyncBatchNorm.construct),
     "parameter assignment": Seam(

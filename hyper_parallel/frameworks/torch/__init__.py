@@ -7,6 +7,7 @@ from hyper_parallel.frameworks.torch.autograd.custom_functions import intercept_
 from hyper_parallel.frameworks.torch.autograd.sparse_lookups import add_sparse_lookups
 from hyper_parallel.frameworks.torch.compiler import exempt_from_compilation
 from hyper_parallel.frameworks.torch.defaults import add_default_adapters
+from hyper_parallel.frameworks.torch.matrix_optimizers import intercept_matrix_optimizers
 from hyper_parallel.frameworks.torch.methods import add_direct_methods
 from hyper_parallel.frameworks.torch.pretrained import intercept_pretrained_models
 from hyper_parallel.frameworks.torch.private import is_profiling
@@ -23,6 +24,7 @@ intercept_functions()
 intercept_sync_batch_norm()
 intercept_pretrained_models()
 intercept_swaps()
+intercept_matrix_optimizers()
 exempt_from_compilation()
 profilers.append(Profiler(is_profiling, record_function))
 

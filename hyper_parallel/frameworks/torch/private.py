@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.autograd.graph import Node
+from torch.optim import _muon
 from torch.optim.optimizer import _default_to_fused_or_foreach
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils import _foreach_utils, _python_dispatch, checkpoint
@@ -378,6 +379,22 @@ def replace_total_norm(total_norm: Kernel) -> None:
         nn.utils.clip_grad._get_total_norm = nn.utils.get_total_norm = replacement
 
     _patch("intercept clip_grad_norm_", install, total_norm, lambda: nn.utils.clip_grad_norm_([_leaf()], 1.0))
+
+
+native_muon: Kernel = _muon._single_tensor_muon
+orthogonalize: Kernel = _muon._zeropower_via_newtonschulz
+muon_rate: Kernel = _muon._adjust_lr
+
+
+def replace_muon(step: Kernel) -> None:
+    """Have `torch.optim.Muon` update each group of parameters with `step`, which stands for `native_muon`."""
+
+    def use() -> None:  # the wrapper around `muon`, like making an optimizer, would import the compiler
+        options = inspect.signature(native_muon).parameters.values()
+        keywords = {each.name: None for each in options if each.kind is each.KEYWORD_ONLY}
+        inspect.unwrap(_muon.muon)([], [], [], **keywords)
+
+    _patch("intercept Muon", functools.partial(setattr, _muon, "_single_tensor_muon"), step, use)
 
 
 def allow_list_kernels(tensor_type: type) -> None:

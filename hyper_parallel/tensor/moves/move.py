@@ -13,6 +13,8 @@ from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.trace import traced_from_here
 from hyper_parallel.transport.handle import Handle
 
+_FEW_ELEMENTS = 4096  # which take less time to receive than one more collective does
+
 
 def gradient_layout(layout: Layout, kept: tuple[Axis, ...] = ()) -> Layout:
     """How the local gradients of a tensor in `layout` add up. `kept` are pending axes whose terms must stay apart."""
@@ -88,16 +90,24 @@ def _backward_plan(plan: Plan) -> Plan:
 
 
 def _settled_by_stacking(xp: Framework, shards: list[Array], plan: Plan, why: Why, own: bool) -> list[Array]:
-    """Gather the terms along a new dim and reduce it locally, so that autograd sees all ties and zeros."""
+    """Gather the terms along a new dim and reduce it locally, so that autograd sees all ties and zeros.
+
+    Where that would move much more than an all-reduce does, each rank reduces a part, and the parts are gathered.
+    """
     step = plan.steps[0]
     assert step.reduction is not None and step.reduction not in LINEAR
-    terms, mesh = count(step.group_axes), plan.source.mesh
+    terms, mesh, reduced = count(step.group_axes), plan.source.mesh, step.target
+    if step.kind == "all_reduce" and (terms - 2) * reduced.local_sizes().max() > _FEW_ELEMENTS:
+        splits, longest = list(reduced.splits), max(range(reduced.ndim), key=reduced.sizes.__getitem__, default=None)
+        if longest is not None:
+            splits[longest] = splits[longest].subdivided(step.group_axes)
+            reduced = reduced.with_splits(splits)
     if hosted(mesh):
         apart = Layout.of(mesh, (Split.chunked(terms, step.group_axes), *step.source.splits), plan.kept)
-        together = Layout.of(mesh, (Split.whole(terms), *step.target.splits), plan.kept)
+        together = Layout.of(mesh, (Split.whole(terms), *reduced.splits), plan.kept)
         shards = move(xp, [xp.reshape(shard, (1, *shard.shape)) for shard in shards], plan_move(apart, together), why)
         shards = [xp.reduce_first(stack, step.reduction) for stack in shards]
-    return move(xp, shards, plan_move(step.target, plan.target), why, own)
+    return move(xp, shards, plan_move(reduced, plan.target), why, own)
 
 
 def _opened_as_product(xp: Framework, shards: list[Array], plan: Plan, why: Why) -> list[Array]:

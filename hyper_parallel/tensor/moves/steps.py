@@ -15,7 +15,7 @@ from hyper_parallel.transport.handle import Handle
 def execute(xp: Framework, plan: Plan, shards: list[Array], why: Why, first: int = 0) -> list[Array]:
     """New shards in the plan's target layout. A process outside a mesh holds one empty array in their place."""
     for step in plan.steps[first:]:
-        part = _OwnPart(xp, step, shards)
+        part = OwnPart(xp, step, shards)
         shards = part.assembled(communicate(*part.posted(why)) if part.communicates else [])
     return shards
 
@@ -24,37 +24,40 @@ def start(xp: Framework, plan: Plan, shards: list[Array], why: Why, first: int =
     """Begin `execute`. The first collective goes on meanwhile, and `wait` does what comes after it."""
     if first == len(plan.steps):
         return Handle.done(shards)
-    part = _OwnPart(xp, plan.steps[first], shards)
+    part = OwnPart(xp, plan.steps[first], shards)
     if not part.communicates:
         return start(xp, plan, part.assembled([]), why, first + 1)
     handle = start_collective(*part.posted(why))
     return handle.then(lambda received: execute(xp, plan, part.assembled(received), why, first + 1))
 
 
-class _OwnPart:
+class OwnPart:
     """What the hosted ranks do in one step."""
 
     def __init__(self, xp: Framework, step: Step, shards: list[Array]) -> None:
-        self._xp, self._step, self._like = xp, step, shards[0]
+        self._xp, self.step, self._like = xp, step, shards[0]
         self._held = dict(zip(hosted(step.source.mesh), shards))
         self._wanting = hosted(step.target.mesh)
         self._routes = {rank: step.route(rank) for rank in (*self._held, *self._wanting)}
         self.communicates = bool(self._routes and step.elements)
 
-    def posted(self, why: Why) -> tuple[Collective, Framework, list[Post]]:
-        xp, step, held, like = self._xp, self._step, self._held, self._like
-        posts = [
+    def posts(self) -> list[Post]:
+        xp, held, like = self._xp, self._held, self._like
+        return [
             Post(rank, route.group, _pack(xp, route, held.get(rank, like)), route.send_counts, route.receive_counts)
             for rank, route in self._routes.items()
         ]
+
+    def posted(self, why: Why) -> tuple[Collective, Framework, list[Post]]:
+        step, posts = self.step, self.posts()
         collective = Collective(step.kind, step.axes, step.elements, why.op, why.reason, step.reduction, step.ranks)
         before_collective(collective, posts[0].group)
-        return collective, xp, posts
+        return collective, self._xp, posts
 
     def assembled(self, buffers: list[Array]) -> list[Array]:
         xp, routes, like, received = self._xp, self._routes, self._like, dict(zip(self._routes, buffers))
         return [
-            _assemble(xp, self._step, routes[rank], self._held.get(rank, like), received.get(rank))
+            _assemble(xp, self.step, routes[rank], self._held.get(rank, like), received.get(rank))
             for rank in self._wanting
         ] or [xp.empty((0,), like)]
 

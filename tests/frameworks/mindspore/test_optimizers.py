@@ -59,7 +59,6 @@ OTHERS = {
 NOT_ELEMENTWISE = {
     "Lamb": lambda p: nn.Lamb(p, 0.1, weight_decay=0.1),
     "LARS": lambda p: nn.LARS(nn.Momentum(p, 0.1, 0.9)),
-    "AdaFactor": lambda p: nn.AdaFactor(p),
     "offload": lambda p: nn.Adam(p, 0.1, use_offload=True),
 }
 
@@ -221,3 +220,13 @@ def test_a_norm_that_is_not_finite_is_reported():
     x = hp.distribute_tensor(ms.Tensor([1.0, 2.0, np.nan]), GRID("tp"))
     with pytest.raises(RuntimeError, match="non-finite"):
         ops.clip_by_norm(x, 1.0, error_if_nonfinite=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"beta1": 0.0, "weight_decay": 0.1, "scale_parameter": False}], ids=str)
+def test_adafactor_moves_only_its_statistics(options):
+    found, wanted = (trained(nn.AdaFactor(parameters(layouts), **options), layouts) for layouts in (LAYOUTS, {}))
+    assert_same_state(found, wanted)
+    large = hp.distribute_tensor(ms.Tensor(floats(101, 60)), GRID("tp", "dp"))
+    with hp.trace() as traced:
+        nn.AdaFactor([ms.Parameter(large, "large")], **options)((large,))
+    assert traced.bytes < 4 * 4 * (101 + 60)
