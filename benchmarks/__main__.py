@@ -26,7 +26,9 @@ NAMES = (
     "link_fully_shard",
     "plain_check",
     "scaling",
+    "pretrained",
 )
+OTHER_RANKS = {"mindspore_op": 1, "pretrained": 4}
 
 
 def measured(name: str) -> list[Result]:
@@ -43,7 +45,7 @@ def measured(name: str) -> list[Result]:
 def launched(name: str, prefix: list[str], env: dict[str, str]) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
         launch(
-            1 if name == "mindspore_op" else RANKS,
+            OTHER_RANKS.get(name, RANKS),
             [*prefix, "-m", "benchmarks", name],
             env={"BENCH_FOLDER": folder, "OMP_NUM_THREADS": "1", **env},
         )
