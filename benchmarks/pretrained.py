@@ -58,7 +58,10 @@ def peak_of(call: Callable[[], Any]) -> tuple[Any, int, float]:
 
 def measure() -> Iterator[Result]:
     disable_progress_bar()
-    mesh, folder = hp.init_device_mesh("cpu", (RANKS,), mesh_dim_names=("x",)), Path(os.environ["BENCH_FOLDER"], "model")
+    mesh, folder = (
+        hp.init_device_mesh("cpu", (RANKS,), mesh_dim_names=("x",)),
+        Path(os.environ["BENCH_FOLDER"], "model"),
+    )
     new_model(mesh, 16).save_pretrained(folder)
     hp.hf.from_pretrained(folder, mesh, tp="x")  # imports and connections are no part of the model's memory
 
@@ -69,7 +72,9 @@ def measure() -> Iterator[Result]:
         detail = f"{peak / 1e6:.0f} MB for a share of {share / 1e6:.0f} MB, in {seconds:.1f} s"
         return Result.of(f"{measure}, over a rank's share", [peak / share], target, detail=detail)
 
-    yield row("Extra memory of `save_pretrained` of 1 GB on four ranks", *peak_of(lambda: model.save_pretrained(folder))[1:])
+    yield row(
+        "Extra memory of `save_pretrained` of 1 GB on four ranks", *peak_of(lambda: model.save_pretrained(folder))[1:]
+    )
     for name, axes in PLACINGS.items():
         model = None
         model, peak, seconds = peak_of(lambda axes=axes: hp.hf.from_pretrained(folder, mesh, **axes))

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel, modeling_utils
+from transformers import PreTrainedModel, conversion_mapping, core_model_loading, modeling_utils
 from transformers.utils import logging
 
 
@@ -65,6 +65,20 @@ def reading_weights(open_files: Callable[[list[str]], Weights], check: Callable[
         _replaced(modeling_utils, "get_hf_quantizer", checked_quantizer),
     ):
         yield
+
+
+def converted_weights(model: PreTrainedModel, stored: Weights) -> tuple[Weights, set[str], list[str]]:
+    """The weights that `stored` would give `model`, the names that it does not expect, and those that cannot be made."""
+    found: dict[str, Tensor] = {}
+
+    def keep(_: nn.Module, name: str, tensor: Tensor, *args: Any) -> None:
+        found[name] = tensor
+
+    config = modeling_utils.LoadStateDictConfig(weight_mapping=conversion_mapping.get_model_conversion_mapping(model))
+    with _replaced(core_model_loading, "set_param_for_module", keep), without_progress_bars():
+        report, _ = core_model_loading.convert_and_load_state_dict_in_model(model, stored, config)
+    model._adjust_missing_and_unexpected_keys(report)
+    return found, report.unexpected_keys, list(report.conversion_errors)
 
 
 def mark_loaded(tensor: Tensor) -> None:

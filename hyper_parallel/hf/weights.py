@@ -38,7 +38,8 @@ def open_weights(paths: Iterable[str | Path]) -> dict[str, Lazy]:
             continue
         file = TensorFile(path)
         for name, (dtype, shape) in file.entries.items():
-            weights[name] = Lazy(functools.partial(_read_file, file, name), shape, getattr(torch, dtype.name))
+            claimed = getattr(torch, dtype.name, torch.uint8)  # reading a type that PyTorch lacks raises
+            weights[name] = Lazy(functools.partial(_read_file, file, name), shape, claimed)
     return weights
 
 

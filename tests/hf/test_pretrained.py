@@ -156,6 +156,28 @@ def test_stored_buffers(tmp_path):
     assert_saves_alike(model, expected, tmp_path)
 
 
+@pytest.mark.parametrize("kind", MODELS)
+def test_load_converts_for_a_model(kind, stored):
+    model = one_device(kind).apply(lambda layer: [x.data.zero_() for x in layer.parameters()])
+    hp.load(hp.fully_shard(model, mesh_of(dp=2, tp=2), plan=hp.hf.plan(model, tp="tp")), stored / kind)
+    assert_same_model(model, one_device(kind))
+
+
+def test_load_says_what_does_not_fit(stored, tmp_path):
+    with pytest.raises(hp.CheckpointError, match=r"It lacks .* hp.hf.from_pretrained"):
+        hp.load(one_device("mixtral").state_dict(), stored / "mixtral")
+    with pytest.raises(hp.CheckpointError, match=r"no place for 'lm_head.weight'"):
+        hp.load(one_device("mixtral").model, stored / "mixtral")
+    with pytest.raises(hp.CheckpointError, match=r"has the shape \(4, 24\) here, but was saved with \(3, 24\)"):
+        hp.load(one_device("mixtral", num_local_experts=4), stored / "mixtral")
+    shutil.copytree(stored / "mixtral", tmp_path, dirs_exist_ok=True)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    del index["weight_map"]["model.layers.0.block_sparse_moe.experts.1.w1.weight"]
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(hp.CheckpointError, match=r"cannot make 'model.layers.0.mlp.experts.gate_up_proj'"):
+        hp.load(one_device("mixtral"), tmp_path)
+
+
 def with_lora(model, **settings):
     peft = pytest.importorskip("peft")
     torch.manual_seed(2)

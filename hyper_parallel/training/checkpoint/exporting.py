@@ -12,12 +12,11 @@ from hyper_parallel.training.checkpoint.boxes import whole_box
 from hyper_parallel.training.checkpoint.errors import CheckpointError, listed
 from hyper_parallel.training.checkpoint.files import read_json, written
 from hyper_parallel.training.checkpoint.index import INDEX
-from hyper_parallel.training.checkpoint.sources import MODEL_FILE, open_source
+from hyper_parallel.training.checkpoint.sources import CONFIG, MODEL_FILE, open_source
 from hyper_parallel.training.checkpoint.state import walk
 from hyper_parallel.training.checkpoint.stored import Saved, Stored
 from hyper_parallel.training.checkpoint.tensor_file import Entry, write_tensors
 
-CONFIG = "config.json"
 _BESIDE_WEIGHTS = ("generation_config.json", "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*")
 
 Location = str | os.PathLike[str]

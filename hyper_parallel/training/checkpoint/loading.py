@@ -9,10 +9,15 @@ from hyper_parallel.base.tree import Json, JsonObject
 from hyper_parallel.training.checkpoint.boxes import Box, box_from_json
 from hyper_parallel.training.checkpoint.errors import CheckpointError, together
 from hyper_parallel.training.checkpoint.matching import Allowed, Match
-from hyper_parallel.training.checkpoint.sources import open_source
-from hyper_parallel.training.checkpoint.state import State, agreed_ties, check_top, local_ties
+from hyper_parallel.training.checkpoint.sources import is_model_folder, open_for, open_source
+from hyper_parallel.training.checkpoint.state import State, agreed_ties, check_top, is_stateful, local_ties
 from hyper_parallel.training.checkpoint.targets import Target
 from hyper_parallel.training.checkpoint.writing import finish_saves
+
+_CONVERSIONS = (
+    "If transformers renames or fuses this model's weights on loading, pass its model in place of a state_dict(), or "
+    "use hp.hf.from_pretrained."
+)
 
 
 def load(
@@ -54,12 +59,18 @@ class _Load:
 
     def open(self, rename: Callable[[str], str] | None) -> Json:
         check_top(self._state)
-        self._match = Match(self._state, open_source(self._folder), rename)
+        saved = open_for(self._state, self._folder) if rename is None else open_source(self._folder)
+        self._match = Match(self._state, saved, rename)
         return local_ties(self._match.tensors)
 
     def inspect(self, ties: dict[str, str], allow_missing: Allowed, allow_unread: Allowed) -> JsonObject:
         """Pair the two states, and take the checksums of the boxes that this process needs."""
-        self.build = self._match.pair(ties, allow_missing, allow_unread)
+        try:
+            self.build = self._match.pair(ties, allow_missing, allow_unread)
+        except CheckpointError as error:
+            if is_model_folder(self._folder) and not is_stateful(self._state):
+                raise CheckpointError(f"{error} {_CONVERSIONS}") from None
+            raise
         self._sums = {
             target.name: {box: target.stored.checksums(box) for box in set(target.boxes())}
             for target in self._match.targets

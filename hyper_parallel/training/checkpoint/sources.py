@@ -1,6 +1,8 @@
 """Opens whatever can be loaded: our checkpoints, PyTorch's and MindSpore's, and Hugging Face's model folders."""
 
 import functools
+import importlib
+import sys
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from hyper_parallel.training.checkpoint.index import INDEX, read_index
 from hyper_parallel.training.checkpoint.stored import Chunk, Saved, Stored
 from hyper_parallel.training.checkpoint.tensor_file import TensorFile, is_tensor_file
 
+CONFIG = "config.json"
 MODEL_FILE = "model.safetensors"
 MODEL_INDEX = "model.safetensors.index.json"
 _DCP_INDEX = ".metadata"
@@ -41,6 +44,21 @@ def open_source(path: Path) -> dict[Hashable, Saved]:
     if file.suffix == ".ckpt" and not _is_torch_pickle(file):
         return read_foreign("mindspore", file)
     raise _unknown(file)
+
+
+def open_for(state: object, path: Path) -> dict[Hashable, Saved]:
+    """`open_source`, but a model of `transformers` gets a model's folder with the conversions that it declares."""
+    saved, models = open_source(path), sys.modules.get("transformers.modeling_utils")
+    if models is None or not isinstance(state, models.PreTrainedModel) or not is_model_folder(path):
+        return saved
+    if read_json(path / CONFIG).get("quantization_config"):  # a conversion would cast its codes as if they were values
+        return saved
+    converted: dict[Hashable, Saved] = importlib.import_module("hyper_parallel.hf.converting").converted(state, saved)
+    return converted
+
+
+def is_model_folder(path: Path) -> bool:
+    return (path / CONFIG).is_file() and _main_file(path) in (path / MODEL_FILE, path / MODEL_INDEX)
 
 
 def _main_file(folder: Path) -> Path | None:
