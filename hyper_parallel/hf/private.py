@@ -68,7 +68,7 @@ def reading_weights(open_files: Callable[[list[str]], Weights], check: Callable[
 
 
 def converted_weights(model: PreTrainedModel, stored: Weights) -> tuple[Weights, set[str], list[str]]:
-    """The weights that `stored` would give `model`, the names that it does not expect, and those that cannot be made."""
+    """What `stored` would give `model`, the names that it does not expect, and those that cannot be made."""
     found: dict[str, Tensor] = {}
 
     def keep(_: nn.Module, name: str, tensor: Tensor, *args: Any) -> None:

@@ -96,10 +96,12 @@ def write_tensors(
     with written(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            given = values(name)
-            for block in given if isinstance(given, Iterator) else [given]:
-                file.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
-            del given  # before the next is made
+            file.writelines(_bytes_of(values(name)))
+
+
+def _bytes_of(values: np.ndarray | Iterator[np.ndarray]) -> Iterator[memoryview]:
+    for block in values if isinstance(values, Iterator) else [values]:
+        yield np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
 
 
 class TensorFile:
