@@ -27,6 +27,7 @@ NAMES = (
     "plain_check",
     "scaling",
     "pretrained",
+    "checkpoints",
 )
 OTHER_RANKS = {"mindspore_op": 1, "pretrained": 4}
 

@@ -182,6 +182,10 @@ class Modules(abc.ABC):
         """Whether the successor of `x` works as a view of other memory."""
         return True
 
+    def state_is_live(self, model: Module) -> bool:
+        """Whether filling the tensors of ``model.state_dict()`` is all that ``load_state_dict`` would do."""
+        return True
+
     def viewed(self, x: Array) -> Array | None:
         """The tensor that gets the gradient of `x`, if `x` is a view that autograd has recorded."""
         return None
@@ -226,12 +230,12 @@ class References:
 
     def __init__(self, modules: Modules, model: Module) -> None:
         self._modules = modules
-        self._holders: dict[int, list[tuple[Module | Slot, str]]] = {}
+        self._holders: dict[int, list[tuple[Module | Slot, tree.Path]]] = {}
         holders = [module for _, module in modules.walk(model)]
         for holder in (*holders, *(slot._replace(tensor=None) for slot in modules.slots(model))):
             for name, value in self._attributes(holder).items():
-                for tensor in () if name in modules.tables else tree.leaves(value, is_array):
-                    self._holders.setdefault(id(tensor), []).append((holder, name))
+                for path, tensor in () if name in modules.tables else _tensors_in(value, (name,)):
+                    self._holders.setdefault(id(tensor), []).append((holder, path))
 
     def _attributes(self, holder: Module | Slot) -> dict[str, Any]:
         attributes: dict[str, Any] = (self._modules.current(holder) if isinstance(holder, Slot) else holder).__dict__
@@ -242,21 +246,29 @@ class References:
         for slot in slots:
             self._modules.replace(slot, new)
         self._holders[id(new)] = self._holders.pop(id(old), [])
-        for holder, name in self._holders[id(new)]:
-            if name in (attributes := self._attributes(holder)):
-                attributes[name] = _swapped(attributes[name], old, new)
+        for holder, path in self._holders[id(new)]:
+            _swapped(self._attributes(holder), path, old, new)
 
 
-def _swapped(value: Tree, old: Array, new: Array) -> Tree:
-    """`value` with `new` for `old`. A list or dict is changed in place, since others may share it."""
-    if value is old:
-        return new
+def _tensors_in(value: Tree, path: tree.Path) -> Iterator[tuple[tree.Path, Array]]:
+    if is_array(value):
+        yield path, value
+    elif isinstance(value, (tuple, list, dict)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors_in(item, (*path, key))
+
+
+def _swapped(value: Tree, path: tree.Path, old: Array, new: Array) -> Tree:
+    """`value` with `new` for the `old` at `path`. A list or dict is changed in place, since others may share it."""
+    if not path:
+        return new if value is old else value
+    key = path[0]
+    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, (tuple, list)) else ()
+    if key not in keys or (item := _swapped(value[key], path[1:], old, new)) is value[key]:
+        return value
     if isinstance(value, tuple):
-        return tree.map_leaves(lambda item: _swapped(item, old, new), value, lambda each: each is not value)
-    if isinstance(value, (dict, list)):
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            if (swapped := _swapped(item, old, new)) is not item:
-                value[key] = swapped
+        return tree.with_children(value, {**dict(enumerate(value)), key: item})
+    value[key] = item
     return value
 
 

@@ -220,6 +220,15 @@ def test_a_checkpoint_crosses_between_host_and_device(layout, device, tmp_path):
     assert_same(dict(saved.state_dict()), dict(on_host.to(device).state_dict()), tolerance=0)
 
 
+def test_a_save_in_the_background_has_copied_the_device_state(layout, tmp_path):
+    model, expected, loaded = (hp.shard_module(network(), layout, PLAN).requires_grad_(False) for _ in range(3))
+    pending = hp.save(model, tmp_path, wait=False)
+    for each in (model, loaded):
+        each[0].weight.zero_()
+    pending.wait()
+    assert_same(dict(hp.load(loaded, tmp_path).state_dict()), dict(expected.state_dict()), tolerance=0)
+
+
 def on_one_device(name, device):
     model = build(name).to(device)
     model.tie_weights()  # the move to the stand-in unties them

@@ -88,6 +88,9 @@ class TorchModules(Modules):
     def sharing(self, old: Array, value: Array) -> Array:
         return self.successor(old, value.detach())
 
+    def state_is_live(self, model: nn.Module) -> bool:
+        return all(map(private.has_plain_state, model.modules()))
+
     def viewed(self, x: Array) -> Array | None:
         return private.base_of(x) if private.is_view(x) and not x.is_leaf else None
 

@@ -446,3 +446,19 @@ def file_view(file: IO[bytes], offset: int, length: int) -> IO[bytes]:
 
     view: IO[bytes] = _create_file_view(file, offset, length)
     return view
+
+
+_STATE_HOOKS = (
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+_STATE_METHODS = ("state_dict", "load_state_dict", "get_extra_state", "_save_to_state_dict", "_load_from_state_dict")
+
+
+def has_plain_state(module: nn.Module) -> bool:
+    """Whether no hook or method of the module's own has a part in saving or loading it."""
+    return not any(getattr(module, hooks) for hooks in _STATE_HOOKS) and all(
+        name not in vars(module) and getattr(type(module), name) is getattr(nn.Module, name) for name in _STATE_METHODS
+    )

@@ -10,6 +10,7 @@ import numpy as np
 
 from hyper_parallel.base import tree
 from hyper_parallel.base.checkpoints import Unreadable
+from hyper_parallel.base.modules import is_module, modules_of
 from hyper_parallel.dispatch import is_tensor
 from hyper_parallel.ops.creation.random import FRAMEWORK_NAMES
 from hyper_parallel.tensor import Operand
@@ -99,7 +100,8 @@ class Match:
 
         def loaded() -> State:
             state_dict = build()
-            if not hasattr(owner, "parameters_dict"):  # a MindSpore cell hands out its parameters, filled by now
+            # PyTorch's would copy each tensor onto itself, after looking at every name once for each layer.
+            if not (is_module(owner) and modules_of(owner).state_is_live(owner)):
                 owner.load_state_dict(state_dict)
             return owner
 

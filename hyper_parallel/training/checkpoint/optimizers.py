@@ -66,7 +66,7 @@ def matched_parameters(
     next unclaimed one of the right shape. A wrong match costs communication in each step, but changes no value.
     """
     fitting: dict[tuple[tuple[int, ...] | None, str | None], list[str]] = {}  # by shape and ending, the best one last
-    for name in reversed(model):
+    for name in reversed(list(model)):
         fitting.setdefault((entry_of(model[name]).shape, None), []).append(name)
     for name in sorted(model, key=len)[::-1]:
         parts = name.split(".")

@@ -183,7 +183,7 @@ class PendingSave:
         self._poll(self._is_committed, "Rank 0 did not write the index")
 
     def _report(self, report: JsonObject) -> None:
-        if self._rank in self._plan.duties:
+        if self._rank is not None and self._rank in self._plan.duties:
             with written(self.folder / report_file(self._plan.number, self._rank)) as file:
                 file.write(json.dumps(report).encode())
 

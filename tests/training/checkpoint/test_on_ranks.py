@@ -49,6 +49,7 @@ def test_a_pytorch_model_on_a_mesh_of_some_ranks():
     with shared_folder() as folder:
         save({"model": saved}, folder)
         load({"model": loaded}, folder)
+    loaded.load_state_dict(loaded.state_dict())
     assert loaded.weight.detach().redistribute(LINE(None, None)).tolist() == expected
 
 

@@ -1,9 +1,11 @@
 """What is saved in one layout and framework comes back in any other, bit for bit."""
 
 import collections
+import cProfile
 import itertools
 import json
 import math
+import pstats
 import types
 from pathlib import Path
 
@@ -209,3 +211,54 @@ def test_a_random_state_loads_in_a_job_that_has_imported_more_frameworks(tmp_pat
     np.testing.assert_equal(loaded, {**hp.get_rng_state(), "numpy": saved})
     with pytest.raises(CheckpointError, match=r"lacks 'random\.torch'"):
         load({"random": {"numpy": saved, "torch": np.zeros(3)}}, tmp_path)
+
+
+def test_only_the_same_view_of_one_memory_is_a_tie(tmp_path):
+    x = torch.complex(*torch.arange(8.0).reshape(2, 2, 2))
+    state = {"x": x, "same": x.detach(), "transposed": x.T, "conjugate": x.conj(), "first": x[0], "second": x[1]}
+    save(state, tmp_path)
+    loaded = load({}, tmp_path)
+    assert all(torch.equal(loaded[name], value) for name, value in state.items())
+    assert '["same",{"tensor":"x"}]' in (tmp_path / "index.json").read_text()
+
+
+def test_a_model_with_its_own_way_to_load_is_asked(tmp_path):
+    class Counting(torch.nn.Module):
+        count = 0
+
+        def get_extra_state(self):
+            return self.count
+
+        def set_extra_state(self, state):
+            self.count = state
+
+    counting, hooked, seen = torch.nn.Sequential(Counting()), torch.nn.Linear(2, 2), []
+    hooked.register_load_state_dict_post_hook(lambda *_: seen.append("hook"))
+    counting[0].count = 5
+    save({"counting": counting, "hooked": hooked}, tmp_path)
+    counting[0].count = 0
+    load({"counting": counting, "hooked": hooked}, tmp_path)
+    assert counting[0].count == 5 and seen == ["hook"]
+
+
+def test_ten_times_the_layers_take_ten_times_the_calls(tmp_path):
+    def calls(layers):
+        model = torch.nn.ModuleList(torch.nn.Linear(2, 2, bias=False) for _ in range(layers))
+        model.weights = list(model.parameters())
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        saved = {**optimizer.state_dict(), "state": {i: {"momentum_buffer": torch.ones(2, 2)} for i in range(layers)}}
+        steps = [
+            lambda: hp.shard_module(model, hp.Layout((1,), ("tp",)), {"*.weight": ("tp", None)}),
+            lambda: save({"model": model, "optimizer": saved}, tmp_path / str(layers)),
+            lambda: load({"model": model, "optimizer": optimizer.state_dict()}, tmp_path / str(layers)),
+        ]
+        counts = []
+        for step in steps:
+            with cProfile.Profile() as profile:
+                step()
+            counts.append(pstats.Stats(profile).total_calls)
+        assert all(weight is layer.weight for weight, layer in zip(model.weights, model))
+        return np.array(counts)
+
+    calls(1)
+    assert (calls(200) < 10.2 * calls(20)).all()
