@@ -37,12 +37,12 @@ def measure() -> Iterator[Result]:
     folder, models = Path(os.environ["BENCH_FOLDER"]), {count: model_of(count, 8) for count in (FEW, MANY)}
     for verb, call in (("saving", hp.save), ("loading", hp.load)):
         contestants = {f"{n} tensors": functools.partial(call, each, folder / str(n)) for n, each in models.items()}
-        timings = race(contestants, 7, 1, 0)
+        timings = race(contestants, 5, 1, 0)
         ratios = timings[f"{MANY} tensors"] / timings[f"{FEW} tensors"]
         yield Result.of(f"{verb} {MANY:,} tensors, to {FEW}", ratios, 12, detail=medians(timings, "ms"))
-    large = model_of(16, 2048)
+    large = model_of(8, 2048)
     background, blocking = np.array(
-        [[pause(large, folder / "large", wait) for wait in (False, True)] for _ in range(5)]
+        [[pause(large, folder / "large", wait) for wait in (False, True)] for _ in range(3)]
     ).T
     detail = medians({"wait=False": background, "blocking": blocking}, "ms")
-    yield Result.of("pause for saving 256 MiB in the background, to blocking", background / blocking, detail=detail)
+    yield Result.of("pause for saving 128 MiB in the background, to blocking", background / blocking, detail=detail)

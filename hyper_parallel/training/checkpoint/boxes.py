@@ -1,5 +1,6 @@
 """Boxes of a tensor's elements: what a shard or a stored chunk holds, what two have in common, and its checksum."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,6 +27,7 @@ def whole_box(shape: Sequence[int]) -> Box:
     return tuple(((size, 0, size),) for size in shape)
 
 
+@functools.lru_cache(maxsize=1024)  # a model has many tensors, in few layouts
 def box_of(layout: Layout, rank: int) -> Box:
     """What `rank` holds."""
     return tuple(
