@@ -9,6 +9,7 @@ from typing import Any
 from hyper_parallel import collectives, old_names
 from hyper_parallel.base import ArgumentError, FallbackWarning, LayoutError
 from hyper_parallel.base.dry import DataDependentError
+from hyper_parallel.base.imports import when_imported
 from hyper_parallel.dispatch import DistributedOp
 from hyper_parallel.dispatch.custom_shard import custom_shard
 from hyper_parallel.layout import Blocked, DeviceMesh, Layout, Partial, Placement, Replicate, Shard, current_rank
@@ -41,6 +42,14 @@ from hyper_parallel.training.value_and_grad import value_and_grad
 from hyper_parallel.transport.errors import CollectiveError, LaunchError
 
 old_names.install()
+
+
+def _serve_mindspore(mindspore: object) -> None:
+    if mindspore is not None:  # which is how a program blocks an import
+        importlib.import_module("hyper_parallel.frameworks.mindspore_parallel").install(shard_module)
+
+
+when_imported("mindspore", _serve_mindspore)
 
 __version__ = "0.1.0"
 

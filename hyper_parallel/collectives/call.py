@@ -8,7 +8,17 @@ import numpy as np
 
 from hyper_parallel.base import Array, Framework, LayoutError, framework_of
 from hyper_parallel.collectives.groups import Group, Groups
-from hyper_parallel.layout import NAMED, DeviceMesh, Layout, Split, acting_rank, count, current_rank, whole_numbers
+from hyper_parallel.layout import (
+    NAMED,
+    DeviceMesh,
+    Layout,
+    Split,
+    acting_rank,
+    converted,
+    count,
+    current_rank,
+    whole_numbers,
+)
 from hyper_parallel.tensor import Why, hosted, is_dtensor, outside_mesh
 from hyper_parallel.tensor.communicate import share_numbers
 from hyper_parallel.tensor.metadata import Metadata, sent_by, share_metadata, stand_in
@@ -30,7 +40,7 @@ class CollectiveCall:
                 f"{name} is a collective, but was called inside a kernel or hp.custom_shard, where ranks work alone. "
                 "Call it before or after that function, or declare the function's output as pending."
             )
-        self._name = name
+        self._name, mesh = name, converted(mesh)
         self._mesh = (mesh if isinstance(mesh, Layout) else Layout.from_device_mesh(mesh)).mesh
         self._axes = self._mesh.axes if axis is None else self._mesh.axes_named(axis)
         self._ranks, self._listed = hosted(self._mesh), isinstance(x, (list, tuple))

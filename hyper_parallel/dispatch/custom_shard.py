@@ -8,7 +8,7 @@ from hyper_parallel.base import LayoutError, framework_of, tree
 from hyper_parallel.dispatch.describe import is_tensor
 from hyper_parallel.dispatch.executor import Decision, members, run_once
 from hyper_parallel.dispatch.write import after_write, before_write
-from hyper_parallel.layout import DeviceMesh, Layout
+from hyper_parallel.layout import DeviceMesh, Layout, converted
 from hyper_parallel.tensor import DTensor, Operand, Why, is_dtensor, moved, replicated
 from hyper_parallel.tensor.gradients.borders import check_captured
 
@@ -24,7 +24,7 @@ def custom_shard(
         in_layouts: for each positional argument, the layout that it is first moved to, or None to leave it as it is.
         out_layouts: the layout of each tensor that `fn` returns. If one has no shape, ranks share their sizes.
     """
-    if fn is not None and (isinstance(fn, Layout) or not callable(fn)):
+    if fn is not None and (isinstance(converted(fn), Layout) or not callable(fn)):
         fn, in_layouts, out_layouts = None, fn, out_layouts if in_layouts is None else in_layouts
     if fn is None:
         return functools.partial(custom_shard, in_layouts=in_layouts, out_layouts=out_layouts)
@@ -64,10 +64,10 @@ def custom_shard(
 
 
 def _listed(layouts: LayoutList | None, what: str) -> list[Layout | None]:
-    listed = [layouts] if isinstance(layouts, Layout) else layouts
-    if not isinstance(listed, (tuple, list)) or not all(each is None or isinstance(each, Layout) for each in listed):
+    listed = list(map(converted, layouts if isinstance(layouts, (tuple, list)) else [layouts]))
+    if layouts is None or not all(each is None or isinstance(each, Layout) for each in listed):
         raise TypeError(f"custom_shard needs {what} to be a layout or a list of layouts, but got {layouts!r}.")
-    return list(listed)
+    return listed
 
 
 def _placed(name: str, value: Operand, layout: Layout | None, mesh: DeviceMesh) -> DTensor:

@@ -46,6 +46,13 @@ def find_process_group() -> Launcher | None:
     return Launcher("torch.distributed", "torch", distributed.get_rank(), distributed.get_world_size())
 
 
+def tell_mindspore(launcher: Launcher) -> None:
+    """Set the variables that MindSpore's `get_rank` and `get_group_size` read while its own engine is not started."""
+    if launcher.rank is not None and launcher.world_size is not None:
+        os.environ.setdefault("RANK_ID", str(launcher.rank))
+        os.environ.setdefault("RANK_SIZE", str(launcher.world_size))
+
+
 def _number(variable: str) -> int | None:
     value = os.environ.get(variable, "")
     return int(value) if value.isdecimal() else None

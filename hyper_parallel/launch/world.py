@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from hyper_parallel.base import install_command
 from hyper_parallel.launch import settings
 from hyper_parallel.launch.faults import FAULTS, time_limit
-from hyper_parallel.launch.launchers import Launcher, find_launcher, find_process_group
+from hyper_parallel.launch.launchers import Launcher, find_launcher, find_process_group, tell_mindspore
 from hyper_parallel.layout import set_process_rank_source
 from hyper_parallel.transport.base import Transport
 from hyper_parallel.transport.errors import LaunchError
@@ -116,6 +116,7 @@ def _watch_from_the_start() -> None:
     launcher = find_launcher()
     if launcher is not None:
         FAULTS.watch(launcher.rank)
+        tell_mindspore(launcher)
 
 
 set_process_rank_source(lambda: current_transport().rank)

@@ -3,6 +3,7 @@
 from hyper_parallel.layout.acting import acting_as, acting_rank, current_rank, set_process_rank_source
 from hyper_parallel.layout.axis import Axis, clash, count, first_clash, joined, names
 from hyper_parallel.layout.entries import Blocked, Entry, WrittenEntry, entry_of, fixed_size, resolve
+from hyper_parallel.layout.foreign import converted
 from hyper_parallel.layout.layout import Layout, Pending
 from hyper_parallel.layout.mesh import DeviceMesh, whole_numbers
 from hyper_parallel.layout.placements import Partial, Placement, Replicate, Shard

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from hyper_parallel.base import BoundedCache, LayoutError
-from hyper_parallel.layout import Axis, Layout, Pending, clash, count, norm_order
+from hyper_parallel.layout import Axis, Layout, Pending, clash, converted, count, norm_order
 from hyper_parallel.plan.exchange import Exchange
 from hyper_parallel.plan.overlap import lies_within
 from hyper_parallel.plan.steps import Pad, Reduce, Step
@@ -118,6 +118,7 @@ def plan_move(source: Layout, target: Layout) -> Plan:
 
 def plan_redistribution(src: Layout, dst: Layout, shape: Sequence[int] | None = None) -> Plan:
     """How a tensor of `shape` would move from `src` to `dst`. Nothing runs, and no process group is needed."""
+    src, dst = converted(src), converted(dst)
     shape = src.sizes if shape is None else shape
     return plan_move(*on_common_root(src.with_shape(shape), dst.with_shape(shape)))
 

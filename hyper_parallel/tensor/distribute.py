@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from hyper_parallel.base import Array, framework_of
-from hyper_parallel.layout import DeviceMesh, Layout, Placement, whole_numbers
+from hyper_parallel.layout import DeviceMesh, Layout, Placement, converted, whole_numbers
 from hyper_parallel.tensor.communicate import hosted, open_mesh
 from hyper_parallel.tensor.dtensor import DTensor, chosen_layout, moved, outside_mesh, replicated, wrap
 from hyper_parallel.tensor.metadata import Metadata, sent_by, share_metadata, stand_in
@@ -63,6 +63,7 @@ def _scattered(
     tensor: Array, layout: Layout | DeviceMesh, placements: Sequence[Placement] | None, src_rank: int
 ) -> DTensor:
     """A move from the mesh of the one rank that has the data."""
+    layout = converted(layout)
     why = Why("distribute_tensor", f"rank {src_rank} sends each rank its shard", asked=True)
     mesh = (layout if isinstance(layout, Layout) else Layout.from_device_mesh(layout)).mesh.root
     home = DeviceMesh((1,), ("source",), whole_numbers([src_rank], "src_rank", 0), mesh.device_type)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hyper_parallel.base import Array, BoundedCache, Framework, LayoutError, framework_of
 from hyper_parallel.launch.world import current_transport
-from hyper_parallel.layout import DeviceMesh, Layout, Placement, acting_rank, current_rank
+from hyper_parallel.layout import DeviceMesh, Layout, Placement, acting_rank, converted, current_rank
 from hyper_parallel.plan.planner import on_common_root, plan_move
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.gradients import borders
@@ -153,6 +153,7 @@ def unshared(xp: Framework, shards: list[Array]) -> list[Array]:
 
 def chosen_layout(layout: Layout | DeviceMesh, placements: Sequence[Placement] | None, ndim: int) -> Layout:
     """The layout that a user gave in either spelling."""
+    layout = converted(layout)
     if isinstance(layout, Layout) and placements is None:
         return layout
     if isinstance(layout, DeviceMesh) and placements is None:
@@ -170,6 +171,7 @@ _targets: BoundedCache[Layout] = BoundedCache(1024)
 
 def _target_layout(layout: Layout | DeviceMesh, placements: Sequence[Placement] | None, shape: Sequence[int]) -> Layout:
     """`chosen_layout` with its shape. Working that out would take longer than a small move, so it is cached."""
+    layout = converted(layout)  # MindSpore's changes when it is called, so it can be no key
     key: Any
     try:
         key = layout, placements is None or tuple((type(each), *vars(each).values()) for each in placements), shape

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from hyper_parallel.base import LayoutError, dtype_named
 from hyper_parallel.base.display import as_html, as_text
-from hyper_parallel.layout import Blocked, Entry, Layout, count, fixed_size
+from hyper_parallel.layout import Blocked, Entry, Layout, converted, count, fixed_size
 from hyper_parallel.plan.planner import plan_redistribution
 from hyper_parallel.tensor import DTensor
 
@@ -51,6 +51,7 @@ def _picture(
 
     from hyper_parallel.tools.pictures import layout_picture, move_picture
 
+    x, to = converted(x), converted(to)
     if not isinstance(x, (DTensor, Layout)) or not (to is None or isinstance(to, Layout)):
         raise TypeError(f"show draws a DTensor or a Layout, and `to` is a Layout, but got {type(x).__name__}, {to!r}.")
     layout = x.layout if isinstance(x, DTensor) else x

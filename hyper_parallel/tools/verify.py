@@ -13,7 +13,7 @@ import numpy as np
 from hyper_parallel.base import Array, FallbackWarning, LayoutError, dtype_named, framework_of, is_array, tree
 from hyper_parallel.dispatch import is_tensor
 from hyper_parallel.launch.world import current_transport
-from hyper_parallel.layout import Layout
+from hyper_parallel.layout import Layout, converted
 from hyper_parallel.tensor import DTensor, Operand, Why, moved, wrap
 from hyper_parallel.tensor.shapes import SHARING_SIZES, check_shards
 from hyper_parallel.tensor.trace import trace
@@ -97,7 +97,7 @@ def _chosen_cases(
     if layouts is not None and not isinstance(layouts, int):
         if len(layouts) != len(tensors) or not any(layouts):
             raise LayoutError(f"verify needs {len(tensors)} layouts, one for each tensor, but got {layouts!r}.")
-        return [(0, tuple(layouts))]
+        return [(0, tuple(map(converted, layouts)))]
     by_mesh = cases_for(tensors, seed)
     numbered = list(enumerate(case for cases in by_mesh for case in cases))
     if layouts is not None:

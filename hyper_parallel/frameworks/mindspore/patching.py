@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType, ModuleType
+from types import CellType, CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import mindspore as ms
@@ -22,7 +22,7 @@ Probe = Callable[[], object]
 class Seam(NamedTuple):
     """A function of MindSpore's that is wrapped, by its owner and name."""
 
-    owner: type | ModuleType
+    owner: type | ModuleType | CellType
     name: str
     probe: Probe
     interrupt: bool = True  # whether the probe's call ends when it arrives

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import operator
 import sys
 import types
@@ -37,7 +38,7 @@ def check_versions(mindspore: str, numpy: str) -> None:
 check_versions(ms.__version__, np.__version__)
 
 with patching.reporting("the private modules"):
-    from mindspore import mint, nn, ops
+    from mindspore import amp, mint, nn, ops
     from mindspore.common._grad_function import _Function
     from mindspore.dataset.core.config import _config as _dataset_config
     from mindspore.experimental import optim
@@ -47,6 +48,12 @@ with patching.reporting("the private modules"):
     from mindspore.ops.composite import base as _composite
     from mindspore.ops.function import clip_func as _clipping
     from mindspore.ops.operations._inner_ops import CellBackwardHook, HookType
+    from mindspore.train import Model, ModelCheckpoint
+    from mindspore.train import amp as _train_amp
+    from mindspore.train import serialization as _serialization
+
+    # Programs import `save_checkpoint` by name, so its seam is the variable in which its decorator keeps it.
+    _save_variable = ms.save_checkpoint.__closure__[ms.save_checkpoint.__code__.co_freevars.index("func")]
 
     # In their packages, functions of the same names hide these modules.
     _initializer = importlib.import_module("mindspore.common.initializer")
@@ -63,17 +70,21 @@ GradOp: TypeAlias = "_composite._Grad | ops.GradOperation"
 _NativeNode = Any
 """A node of the autograd graph, whose class MindSpore does not export."""
 
+_ScalingStep = nn.TrainOneStepWithLossScaleCell
 _NativeTensor = ms.Tensor.__base__
 _executor = _api._pynative_executor
 _sample = ms.Tensor([0.0])  # for probes. It stays on the host.
 
 make_subclass: Callable[[type, Array], Array] = ms.Tensor._make_subclass
 is_recording: Callable[[], bool] = _executor._executor.requires_grad
+is_in_forward: Callable[[], bool] = _executor.grad_flag  # under `no_grad` too
 no_grad = _api._no_grad
 softmax = _inner.softmax_impl  # `ops.softmax` without its checks in Python
 as_strided = ms.ops.auto_generate.as_strided
 with_ids = _composite._combine_with_ids
 set_dataset_seed = _dataset_config.set_seed  # the public one also seeds Python and NumPy
+checkpoint_path: Callable[[object, str, str], str] = _serialization._check_save_obj_and_ckpt_file_name
+train_unsunk, evaluate_unsunk = Model._train_process, Model._eval_process
 
 
 def is_tracked(x: Array) -> bool:
@@ -273,6 +284,33 @@ SEAMS = {
     ),
     "list item assignment": Seam(nn.CellList, "__setitem__", lambda: nn.CellList.__setitem__),
     "sequence item assignment": Seam(nn.SequentialCell, "__setitem__", lambda: nn.SequentialCell.__setitem__),
+    "cell call": Seam(nn.Cell, "_complex_call", lambda: looked_up(nn.Cell.__call__, "_complex_call", nn.Cell)),
+    "train step": Seam(nn.TrainOneStepCell, "__call__", lambda: _ScalingStep.__call__),
+    "overflow status": Seam(
+        _ScalingStep,
+        "get_overflow_status",
+        lambda: looked_up(_ScalingStep.construct, "get_overflow_status", _ScalingStep),
+    ),
+    "all finite": Seam(amp, "_all_finite", lambda: looked_up(amp.all_finite, "_all_finite")),
+    "amp rewrite": Seam(
+        _train_amp,
+        "_auto_mixed_precision_rewrite",
+        lambda: looked_up(amp.auto_mixed_precision, "_auto_mixed_precision_rewrite"),
+    ),
+    "save checkpoint": Seam(
+        _save_variable, "cell_contents", lambda: inspect.getclosurevars(ms.save_checkpoint).nonlocals["func"]
+    ),
+    **{
+        label: Seam(owner, name, functools.partial(looked_up, caller, name, owner))
+        for label, owner, name, caller in (
+            ("checkpoint callback", ModelCheckpoint, "_save_ckpt", ModelCheckpoint.step_end),
+            ("checkpoint due", ModelCheckpoint, "_check_save_ckpt", ModelCheckpoint._save_ckpt),
+            ("last checkpoint", ModelCheckpoint, "end", ModelCheckpoint.on_train_end),
+            ("model training", Model, "_train", Model.train),
+            ("sink training", Model, "_train_dataset_sink_process", Model._train),
+            ("sink evaluation", Model, "_eval_dataset_sink_process", Model.eval),
+        )
+    },
     "get_loss": Seam(nn.LossBase, "get_loss", lambda: looked_up(nn.MSELoss.construct, "get_loss", nn.MSELoss)),
     **{name: Seam(ops, name, functools.partial(getattr, ops, name)) for name in LOSSES},
 }
@@ -348,6 +386,39 @@ def abandoning_on_error() -> Iterator[None]:
         if not is_nested:
             abandon_recording()
         raise
+
+
+@contextlib.contextmanager
+def forward_pass() -> Iterator[None]:
+    """A block that autograd records. A gradient function that is called later can go on from its results."""
+    _executor.set_grad_flag(True)
+    try:
+        yield
+    finally:
+        _executor.set_grad_flag(False)
+
+
+def checkpoint_entries(saved: Tree, choose: Callable[[str], bool] | None) -> dict[str, ms.Tensor | str]:
+    """What `ms.save_checkpoint` writes of a list or a dict, by name."""
+    entries = _serialization._convert_save_obj_to_param_list(saved, False, None, choose)
+    return {entry["name"]: entry["data"] for entry in entries}
+
+
+def checkpoint_config(callback: ModelCheckpoint) -> ms.train.CheckpointConfig:
+    return callback._config
+
+
+def checkpoint_prefix(callback: ModelCheckpoint) -> str:
+    """How the paths of its files begin."""
+    return f"{callback._directory}/{callback._prefix}"
+
+
+def let_prune(callback: ModelCheckpoint, may_prune: bool) -> None:
+    """A callback that may not remove old files is shown none."""
+    vars(callback._manager).pop("update_ckpoint_filelist", None)
+    if not may_prune:
+        callback._manager.ckpoint_filelist.clear()
+        callback._manager.update_ckpoint_filelist = lambda directory, prefix: None
 
 
 def abandon_trace() -> None:

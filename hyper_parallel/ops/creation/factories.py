@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.base import Array, Framework, dtype_named, framework_named, framework_of
-from hyper_parallel.layout import DeviceMesh, Layout, Placement, whole_numbers
+from hyper_parallel.layout import DeviceMesh, Layout, Placement, converted, whole_numbers
 from hyper_parallel.ops.creation import random, splitmix
 from hyper_parallel.tensor import DTensor, Why, chosen_layout, hosted, moved, wrap
 
@@ -76,7 +76,7 @@ def arange(
     framework: str | None = None,
 ) -> DTensor:
     """``arange([start,] stop[, step], layout)``: evenly spaced numbers, by default as int64 or float32."""
-    count = next((i for i, arg in enumerate(args) if isinstance(arg, (Layout, DeviceMesh))), len(args))
+    count = next((i for i, arg in enumerate(args) if isinstance(converted(arg), (Layout, DeviceMesh))), len(args))
     bounds = args[:count]
     where: list[Any] = [*args[count:], *(arg for arg in (layout, placements) if arg is not None)]
     if not 1 <= count <= 3 or not 1 <= len(where) <= 2 or not all(isinstance(arg, numbers.Real) for arg in bounds):

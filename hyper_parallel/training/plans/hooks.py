@@ -9,7 +9,7 @@ from hyper_parallel.base import LayoutError, tree
 from hyper_parallel.base.modules import Module, Modules
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import is_tensor
-from hyper_parallel.layout import DeviceMesh, Layout
+from hyper_parallel.layout import DeviceMesh, Layout, converted
 from hyper_parallel.tensor import DTensor, Operand, Why, is_dtensor, moved, replicated, settled
 from hyper_parallel.training.plans.resolve import LayoutLike, is_placements, layout_from
 
@@ -53,7 +53,7 @@ class LayoutHook:
             self._check_argument(key)
 
     def _listed(self, spec: LayoutLike) -> list[LayoutLike]:
-        several = isinstance(spec, list) and any(isinstance(each, (tuple, list, Layout)) for each in spec)
+        several = isinstance(spec, list) and any(isinstance(converted(each), (tuple, list, Layout)) for each in spec)
         specs: list[LayoutLike] = spec if several else [spec]
         for each in specs:
             if each is not None and not is_placements(each):

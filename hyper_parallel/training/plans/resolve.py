@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from hyper_parallel.base import LayoutError
 from hyper_parallel.base.modules import Module, Modules, Slot, joined
-from hyper_parallel.layout import DeviceMesh, Layout, Placement
+from hyper_parallel.layout import DeviceMesh, Layout, Placement, converted
 from hyper_parallel.training.plans.styles import Setup, Style
 from hyper_parallel.training.plans.wrappers import innermost, lora_layouts, original_paths, wrapped_by
 
@@ -36,11 +36,13 @@ class ResolvedPlan:
 
 
 def mesh_of(mesh: DeviceMesh | Layout) -> DeviceMesh:
+    mesh = converted(mesh)
     return mesh.mesh if isinstance(mesh, Layout) else Layout.from_device_mesh(mesh).mesh
 
 
 def layout_from(spec: LayoutLike, mesh: DeviceMesh, ndim: int) -> Layout:
     """The layout that a plan's value stands for: a `Layout`, placements, or a tuple of layout entries."""
+    spec = converted(spec)
     if isinstance(spec, Layout):
         return spec
     if is_placements(spec):

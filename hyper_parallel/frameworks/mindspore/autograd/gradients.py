@@ -234,8 +234,8 @@ def _refuse_recording(seam: str) -> None:
         if holds_dtensor(args if seam == "backward" else args[:1]):
             private.abandon_recording()
             raise LayoutError(
-                "MindSpore cannot differentiate DTensors this way (ms.vjp, set_grad, nn.TrainOneStepCell, or ms.grad "
-                "with no distributed input or weight). Use hp.value_and_grad."
+                "MindSpore cannot differentiate DTensors this way (ms.vjp, or ms.grad or set_grad with no "
+                "distributed input or weight). Use hp.value_and_grad."
             )
         return original(executor, fn, *args, **kwargs)
 

@@ -113,7 +113,6 @@ def test_a_plain_parameter_beside_dtensors_gets_its_whole_gradient():
         (lambda m, x: hp.value_and_grad(lambda a: 1.0, grad_position=0)(x), TypeError, "must return a tensor"),
         (lambda m, x: ops.GradOperation(sens_param=True)(m)(x, x), ValueError, "sens has shapes"),
         (lambda m, x: ms.vjp(through_full_tensor(m), x)[1](ms.Tensor(1.0)), hp.LayoutError, "Use hp.value_and_grad"),
-        (lambda m, x: nn.TrainOneStepCell(m, nn.SGD(m.trainable_params()))(x), hp.LayoutError, "hp.value_and_grad"),
         (lambda m, x: ms.grad(m)(x.full_tensor()), hp.LayoutError, "Use hp.value_and_grad"),
     ],
 )
