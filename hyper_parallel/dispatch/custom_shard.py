@@ -64,7 +64,7 @@ def custom_shard(
 
 
 def _listed(layouts: LayoutList | None, what: str) -> list[Layout | None]:
-    listed = list(map(converted, layouts if isinstance(layouts, (tuple, list)) else [layouts]))
+    listed: list[Any] = list(map(converted, layouts if isinstance(layouts, (tuple, list)) else [layouts]))
     if layouts is None or not all(each is None or isinstance(each, Layout) for each in listed):
         raise TypeError(f"custom_shard needs {what} to be a layout or a list of layouts, but got {layouts!r}.")
     return listed

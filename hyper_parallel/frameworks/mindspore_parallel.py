@@ -5,19 +5,23 @@ Scripts call these before they show a tensor. So this module is loaded with Mind
 """
 
 import functools
+import inspect
 import os
+import re
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import mindspore as ms
-from mindspore import communication, nn, ops
+from mindspore import communication, mint, nn, ops
+from mindspore.communication import comm_func
 
 from hyper_parallel.base import LayoutError, is_array, tree
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.launch.settings import MONITORED
 from hyper_parallel.layout import DeviceMesh, Layout, converted
 from hyper_parallel.tensor import DTensor, Why, moved, replicated
+from hyper_parallel.transport.errors import LaunchError
 
 Function = Callable[..., Any]
 Strategy: TypeAlias = "ms.Layout | Layout | tuple[int, ...] | None"
@@ -25,6 +29,12 @@ Strategy: TypeAlias = "ms.Layout | Layout | tuple[int, ...] | None"
 
 Strategies: TypeAlias = Sequence[Strategy] | None
 ShardModule = Callable[[nn.Cell, DeviceMesh, dict[str, Any]], object]
+
+_COLLECTIVE = re.compile("all_|barrier|batch_isend|broadcast|gather|i?recv|i?send|reduce|scatter")
+_COLLECTIVE_PRIMITIVES = (
+    *("AllGather", "AllReduce", "AlltoAll", "AlltoAllV", "Barrier", "Broadcast", "CollectiveGather"),
+    *("CollectiveScatter", "Receive", "Reduce", "ReduceScatter", "Send"),
+)
 
 
 def _is_left_to_mindspore() -> bool:
@@ -121,7 +131,7 @@ def _shard_primitive(
 ) -> ops.Primitive:
     """The strategies take effect in eager calls, so a graph that is compiled later finds the primitive as it was."""
     original(primitive, in_strategy, out_strategy)
-    primitive.__class__ = _following_strategies(getattr(primitive, "unsharded_class", type(primitive)))
+    primitive.__class__ = _following_strategies(getattr(primitive, "unsharded_class", primitive.__class__))
     primitive.eager_strategies = in_strategy, out_strategy
     return primitive
 
@@ -132,15 +142,39 @@ def _following_strategies(kind: type[ops.Primitive]) -> type[ops.Primitive]:
         unsharded = functools.partial(kind.__call__, primitive)
         return _sharded(unsharded, f"{primitive.name}.shard", *primitive.eager_strategies)(*args, **kwargs)
 
-    return type(kind)(
-        kind.__name__, (kind,), {"__call__": call, "unsharded_class": kind, "eager_strategies": (None, None)}
-    )
+    return type(kind.__name__, (kind,), {"__call__": call, "unsharded_class": kind, "eager_strategies": (None, None)})
 
 
 def _init(original: Function, backend_name: str | None = None) -> None:
     """On CPU MindSpore's engine needs msrun. Ranks that were started otherwise meet when they make a mesh."""
     if ms.get_context("device_target") != "CPU" or "MS_ROLE" in os.environ:
         original(backend_name)
+    else:
+        _guard_collectives()
+
+
+@functools.cache
+def _guard_collectives() -> None:
+    """Without their engine, MindSpore's collectives crash the process."""
+
+    def guard(name: str, original: Function, /, *args: Any, **kwargs: Any) -> object:
+        if not communication.GlobalComm.INITED:
+            raise LaunchError(
+                f"MindSpore's {name} needs its own engine, which on CPU only msrun starts. Use hp.collectives, or "
+                "start the script with msrun. A model from hp.shard_module needs no parallel_mode or gradient reducer."
+            )
+        return original(*args, **kwargs)
+
+    def guarded(kind: type[ops.Primitive], call: Function) -> Function:
+        return lambda *args, **kwargs: guard(kind.__name__, call, *args, **kwargs)
+
+    for kind in (getattr(ops, name) for name in _COLLECTIVE_PRIMITIVES):
+        kind.__call__ = guarded(kind, kind.__call__)
+    modules = mint.distributed, comm_func
+    named = ((name, each) for module in modules for name, each in vars(module).items() if _COLLECTIVE.match(name))
+    functions = {inspect.unwrap(each): name for name, each in named if inspect.isfunction(each)}
+    for function, name in functions.items():
+        _redirect(function, functools.partial(guard, name))
 
 
 def _unless_left_to_mindspore(serve: Function) -> Function:
@@ -154,6 +188,7 @@ def _trampoline(*args: Any, redirected_to: Function, **kwargs: Any) -> object:
 def _redirect(function: types.FunctionType, wrapper: Function) -> None:
     """Send calls to ``wrapper(original, ...)``. The function gets new code, so earlier imports of it follow."""
     original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
     function.__code__, function.__defaults__ = _trampoline.__code__, None
     function.__kwdefaults__ = {"redirected_to": functools.partial(wrapper, original)}
     vars(function)["__wrapped__"] = original

@@ -112,3 +112,6 @@ def test_mindspore_knows_the_rank_of_the_process():
     rank, size = (0, 1) if hp.current_rank() is None else (hp.current_rank(), 4)
     assert get_rank() == get_local_rank() == mint.distributed.get_rank() == rank
     assert get_group_size() == get_local_rank_size() == mint.distributed.get_world_size() == size
+    for collective in (ops.AllReduce(), mint.distributed.all_reduce, ms.communication.comm_func.all_reduce):
+        with pytest.raises(hp.LaunchError, match=r"only msrun starts. Use hp.collectives"):
+            collective(ms.Tensor(X))

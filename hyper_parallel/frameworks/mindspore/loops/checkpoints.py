@@ -32,7 +32,7 @@ _in_callback: ContextVar[bool] = ContextVar("in_callback", default=False)
 
 def ranks_of(values: Iterable[object]) -> Ranks:
     """The ranks of the meshes of the distributed ones among `values`."""
-    meshes = {value.device_mesh.root for value in values if is_dtensor(value)}
+    meshes = {value.device_mesh.root for value in values if isinstance(value, DTensor)}
     return tuple(sorted({rank for mesh in meshes for rank in mesh.rank_list}))
 
 
@@ -56,7 +56,7 @@ def _save(original: Original, *args: Any, **kwargs: Any) -> None:
         return
     path = private.checkpoint_path(saved, given["ckpt_file_name"], given.get("format", "ckpt"))
     entries = private.checkpoint_entries(saved, given.get("choice_func"))
-    given["append_dict"] = tree.map_with_paths(lambda _, x: value_of(x, _WHY.op), given.get("append_dict"), is_dtensor)
+    given["append_dict"] = tree.map_leaves(lambda x: value_of(x, _WHY.op), given.get("append_dict"), is_dtensor)
 
     def write(whole: Entries, **changes: object) -> None:
         given.update(save_obj={name: _as_parameter(value) for name, value in whole.items()}, **changes)
@@ -68,7 +68,7 @@ def _save(original: Original, *args: Any, **kwargs: Any) -> None:
     # Each rank has it all, so one may be saving alone. Or several save at once, and must not share a temporary file.
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
         own = os.path.join(folder, Path(path).name)
-        whole = {name: value_of(x, _WHY.op) if is_dtensor(x) else x for name, x in entries.items()}
+        whole = {name: value_of(x, _WHY.op) if isinstance(x, DTensor) else x for name, x in entries.items()}
         write(whole, ckpt_file_name=own, async_save=False)
         os.replace(own, path)
 
@@ -80,7 +80,7 @@ def _as_parameter(value: ms.Tensor | str) -> Parameter | str:
 def _save_together(write: Callable[[Entries], None], entries: Entries, path: str, ranks: Ranks) -> None:
     """Returns when the file is written. If a rank cannot write, all raise."""
     writers = _writers(ranks, path)
-    whole = {name: _sent(x, writers) if is_dtensor(x) else x for name, x in entries.items()}
+    whole = {name: _sent(x, writers) if isinstance(x, DTensor) else x for name, x in entries.items()}
     try:
         if _writes(writers):
             write(whole)

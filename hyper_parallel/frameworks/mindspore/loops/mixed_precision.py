@@ -48,9 +48,14 @@ def _all_finite(original: Original, inputs: Tree, *settings: Any) -> Tensor:
 def _rewrite(original: Original, *args: Any, **kwargs: Any) -> nn.Cell:
     """A rewritten cell has the attributes of the old one, so `fully_shard` would call that one, without the casts."""
     network = original(*args, **kwargs)
-    for _, cell in network.cells_and_names():
-        if gathering := vars(cell).get(private.HOOKED_CALL):
-            modules_of(cell).around_calls(cell, gathering.func)
+    waiting, seen = [network], set()
+    while waiting:  # through all attributes, since the tables of children still hold the old cells
+        cell = waiting.pop()
+        if id(cell) not in seen:
+            seen.add(id(cell))
+            waiting += tree.leaves(vars(cell), lambda value: isinstance(value, nn.Cell))
+            if gathering := vars(cell).get(private.HOOKED_CALL):
+                modules_of(cell).around_calls(cell, gathering.func)
     return network
 
 

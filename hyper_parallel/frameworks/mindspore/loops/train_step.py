@@ -78,6 +78,11 @@ def _replay(op: private.GradOp, cell: nn.Cell, recording: _Recording) -> Callabl
 
 def _step(original: Original, cell: nn.TrainOneStepCell, /, *args: Any, **kwargs: Any) -> Tree:
     """The loss comes back plain, so that a callback on one rank alone can read it."""
+    if cell.reducer_flag and is_sharded(cell):
+        raise LayoutError(
+            f"{type(cell).__name__} was built under parallel_mode={cell.parallel_mode!r}, and would sum gradients "
+            "that a sharded network has already summed. Leave parallel_mode unset."
+        )
     outputs = original(cell, *args, **kwargs)
     if isinstance(outputs, tuple):
         return tuple(map(_plain_if_scalar, outputs))

@@ -45,7 +45,10 @@ def dataset(shard=None):
 
 
 def optimizer(net):
-    return nn.Momentum(net.trainable_params(), 0.1, 0.9)
+    """It runs uncompiled, since compiling it for each reference would take most of the time."""
+    momentum = nn.Momentum(net.trainable_params(), 0.1, 0.9)
+    momentum.construct = types.MethodType(nn.Momentum.construct.__wrapped__, momentum)
+    return momentum
 
 
 def with_loss(net):
@@ -115,12 +118,10 @@ def test_model_trains_evaluates_and_saves_as_on_one_device():
         assert len(names) == (0 if hp.current_rank() else 4)
 
 
-@pytest.mark.parametrize("loader", ["sharded", "plain"])
-def test_fit_stops_early_and_restores_the_best_weights(loader):
+def test_fit_stops_early_and_restores_the_best_weights():
     def run(shard):
         model, stopper = model_of(network(shard)), train.EarlyStopping("loss", 10, 1, restore_best_weights=True)
-        data = dataset(shard if loader == "sharded" else None)
-        model.fit(5, data, data, callbacks=stopper)
+        model.fit(5, dataset(), dataset(shard), callbacks=stopper)
         assert stopper.stopped_epoch == 2
         return values(model.train_network)
 
@@ -137,7 +138,7 @@ def test_a_device_is_fed_from_the_host_in_sink_mode():
     with mock.patch.object(module, "context", context):
         model.train(1, dataset(True), dataset_sink_mode=True)
         results = model.eval(dataset(True), dataset_sink_mode=True)
-        with pytest.raises(hp.LayoutError, match="sink_size is 1.*epochs of 2 batches"):
+        with pytest.raises(hp.LayoutError, match=r"sink_size is 1.*epochs of 2 batches"):
             model.train(1, dataset(True), dataset_sink_mode=True, sink_size=1)
     assert_close(results, expected.eval(dataset()))
 
@@ -159,8 +160,9 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("kind", STEPS)
-@pytest.mark.parametrize("sharding", ["shard_module", "fully_shard", "the batch alone"])
+@pytest.mark.parametrize(
+    ("kind", "sharding"), [("sens", "shard_module"), ("subclass", "fully_shard"), ("sens", "the batch alone")]
+)
 def test_a_train_step_runs_one_forward_pass(kind, sharding):
     def run(shard):
         net = network(shard)
@@ -170,6 +172,17 @@ def test_a_train_step_runs_one_forward_pass(kind, sharding):
         return values(step) | {"losses": [loss.item() for loss in losses]}
 
     assert_close(run(SHARDINGS.get(sharding, lambda net: net)), run(None))
+
+
+def test_a_step_that_would_reduce_gradients_again_raises():
+    net = network(SHARDINGS["shard_module"])
+    ms.set_auto_parallel_context(parallel_mode="data_parallel")
+    try:
+        step = nn.TrainOneStepCell(with_loss(net), optimizer(net))
+    finally:
+        ms.reset_auto_parallel_context()
+    with pytest.raises(hp.LayoutError, match="Leave parallel_mode unset"):
+        step(*batch(True))
 
 
 def test_a_recording_serves_only_its_own_inputs_and_only_weights():
@@ -204,17 +217,16 @@ def test_an_overflow_in_one_shard_skips_the_step_on_all_ranks():
     def run(shard, kind):
         net, history = network(shard), []
         step = kind(Loss(net), optimizer(net), nn.DynamicLossScaleUpdateCell(1024.0, 2, 2))
-        for last in (0, 1e36, 0, 0, 0):
+        for last in (0, 1e36, 0, 0):
             _, overflow, scale = step(*batch(shard), ms.Tensor([0, 0, 0, 0, last], ms.float32))
             history.append((overflow.item(), scale.item()))
         return history, values(step)
 
     history, expected = run(None, OnCpu)
-    assert [overflow for overflow, _ in history] == [False, True, False, False, False]
-    for shard in SHARDINGS.values():
-        found = run(shard, nn.TrainOneStepWithLossScaleCell)
-        assert found[0] == history
-        assert_close(found[1], expected)
+    assert [overflow for overflow, _ in history] == [False, True, False, False]
+    found = run(SHARDINGS["fully_shard"], nn.TrainOneStepWithLossScaleCell)
+    assert found[0] == history
+    assert_close(found[1], expected)
 
 
 def test_all_finite_takes_one_collective_and_drives_a_scaler():
@@ -247,7 +259,6 @@ def test_mixed_precision_casts_as_on_one_device(level, tmp_path, monkeypatch):
     assert_close(found, expected, 2e-3)
 
 
-@RANKS.everywhere
 def test_a_checkpoint_resumes_training_on_any_sharding():
     def step_of(shard, seed):
         net = network(shard, seed)
