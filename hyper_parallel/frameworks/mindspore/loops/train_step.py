@@ -52,16 +52,15 @@ def _call(original: Original, cell: nn.Cell, /, *args: Any, **kwargs: Any) -> Tr
 def _gradient_function(
     original: Original, op: private.GradOp, fn: Callable[..., Any], *settings: Any, **named: Any
 ) -> Callable[..., Tree]:
-    recording = _recordings.get(fn) if isinstance(fn, nn.Cell) and private.runs_eagerly(op) else None
-    if recording is None:
+    if not (isinstance(fn, nn.Cell) and private.runs_eagerly(op) and (fn in _recordings or is_sharded(fn))):
         return original(op, fn, *settings, **named)
 
     def run(*args: Any, **kwargs: Any) -> Tree:
         given = args[:-1] if op.sens_param and "sens" not in kwargs else args
-        forward = fn
-        if recording.is_of(_inputs(given, {key: value for key, value in kwargs.items() if key != "sens"})):
-            _recordings.pop(fn, None)
-            forward = _replay(op, fn, recording)
+        inputs = _inputs(given, {key: value for key, value in kwargs.items() if key != "sens"})
+        forward = fn.__call__  # given a Cell, MindSpore would have it start the recording through `set_grad`
+        if fn in _recordings and _recordings[fn].is_of(inputs):
+            forward = _replay(op, fn, _recordings.pop(fn))
         return original(op, forward, *settings, **named)(*args, **kwargs)
 
     return run
