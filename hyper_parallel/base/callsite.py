@@ -2,9 +2,11 @@
 
 import functools
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from hyper_parallel.base.callers import stack_tops
 from hyper_parallel.base.modules import is_module, modules_of
 
 _LIBRARIES = ("hyper_parallel", "mindspore", "torch", "numpy", "contextlib")
@@ -27,20 +29,18 @@ def user_frame(start: FrameType | None = None) -> tuple[FrameType, int]:
 
 def user_line(start: FrameType | None = None) -> str:
     """The user's "file:line" that led here, or to `start`, which may be a running frame of another thread."""
-    frame, _ = user_frame(start)
+    for top in [start] if start else stack_tops(sys._getframe(1)):
+        frame, _ = user_frame(top)
+        if not _is_library(frame.f_globals.get("__name__", "")):
+            break
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def user_stack() -> tuple[Line, ...]:
     """All the user's lines that led here, from the innermost. Without any, the thread's outermost line."""
-    frame = sys._getframe(1)
-    lines: list[Line] = []
-    while True:
-        if not _is_library(frame.f_globals.get("__name__", "")) or not (lines or frame.f_back):
-            lines.append((frame.f_code.co_filename, frame.f_lineno))
-        if frame.f_back is None:
-            return tuple(lines)
-        frame = frame.f_back
+    frames = list(_frames())
+    own = [frame for frame in frames if not _is_library(frame.f_globals.get("__name__", ""))]
+    return tuple([(frame.f_code.co_filename, frame.f_lineno) for frame in own or frames[-1:]])
 
 
 def model_call() -> dict[str, Any] | None:
@@ -67,17 +67,24 @@ def called_name(default: str) -> str:
 
 def running_module() -> str:
     """The path of the innermost layer whose code is running, within the outermost model. Empty outside a model."""
-    frame: FrameType | None = sys._getframe(1)
     running = []
-    while frame is not None:
+    for frame in _frames():
         if frame.f_code.co_name in ("forward", "construct", "__call__", "_call_impl", "_wrapped_call_impl"):
             running += [owner for owner in [frame.f_locals.get("self")] if is_module(owner)]
-        frame = frame.f_back
     if not running:
         return ""
     layer, model = running[0], running[-1]
     path = next((path for path, module in modules_of(model).walk(model) if module is layer), "")
     return path or type(layer).__name__
+
+
+def _frames() -> Iterator[FrameType]:
+    """From the innermost outwards. Those of a backward pass on another thread go on with the ones that started it."""
+    frame: FrameType | None
+    for frame in stack_tops(sys._getframe(1)):
+        while frame is not None:
+            yield frame
+            frame = frame.f_back
 
 
 @functools.cache

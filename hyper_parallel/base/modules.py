@@ -5,10 +5,10 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from hyper_parallel.base import tree
+from hyper_parallel.base.callers import InheritedVar
 from hyper_parallel.base.framework import Array, is_array
 from hyper_parallel.base.tree import Tree
 
@@ -24,7 +24,7 @@ Scope = Callable[[], contextlib.AbstractContextManager[object]]
 SavingHooks = tuple[Callable[[Array], Any], Callable[[Any], Array]]
 """What autograd calls on a tensor that it saves, and on the result when it needs the tensor back."""
 
-scopes: ContextVar[tuple[Scope, ...]] = ContextVar("scopes", default=())
+scopes: InheritedVar[tuple[Scope, ...]] = InheritedVar("scopes", default=())
 """What the running layers have set up around themselves. Code that is recomputed later must run in the same."""
 
 

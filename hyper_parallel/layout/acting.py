@@ -1,9 +1,10 @@
 """Which rank the running code speaks for."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 
-acting_rank: ContextVar[int | None] = ContextVar("acting_rank", default=None)
+from hyper_parallel.base import InheritedVar
+
+acting_rank: InheritedVar[int | None] = InheritedVar("acting_rank", default=None)
 """The hosted rank whose `preprocess` or kernel is running, and None outside an op."""
 
 _process_rank_source: list[Callable[[], int | None]] = []

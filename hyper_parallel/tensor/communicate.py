@@ -1,12 +1,11 @@
 """The one gate through which every collective passes."""
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.base import Array, Framework, LayoutError, framework_named
+from hyper_parallel.base import Array, Framework, InheritedVar, LayoutError, framework_named
 from hyper_parallel.launch.world import current_transport, refreshed_transport
 from hyper_parallel.layout import DeviceMesh, acting_rank
 from hyper_parallel.tensor.strict import Why
@@ -15,7 +14,7 @@ from hyper_parallel.transport.base import Collective, Post
 from hyper_parallel.transport.handle import Handle
 from hyper_parallel.transport.process import share_json
 
-enclosing_op: ContextVar[str | None] = ContextVar("enclosing_op", default=None)
+enclosing_op: InheritedVar[str | None] = InheritedVar("enclosing_op", default=None)
 """The op that the user called, while it runs as phases of other ops."""
 
 

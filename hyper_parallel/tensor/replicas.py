@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from hyper_parallel.base import Array, framework_named, framework_of
+from hyper_parallel.base.callers import user_thread
 from hyper_parallel.base.callsite import Line, model_call, user_line, user_stack
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import DeviceMesh, acting_rank
@@ -137,7 +138,7 @@ class _Ledger:
         With `answers`, the ranks have already exchanged their numbers.
         """
         self.polls += 1
-        self.threads.add(threading.current_thread())
+        self.threads.add(user_thread())
         taken = {site: self.uses.pop(site) for site in list(self.uses) if _is_within(site.ranks, ranks)}
         has_digests = any(uses.digests for uses in taken.values())
         own = [_report(site, uses) for site, uses in taken.items()] if has_digests else []
@@ -190,7 +191,7 @@ def note_plain(mesh: DeviceMesh, values: Sequence[Array], op: str, copy: "DTenso
         rows = share_values(ranks, [Digest(framework_of(x), x).read() for x in values], Why(op, _REASON))
         for column in zip(*rows):
             _check_readings(op, user_line(), {rank: Reading(*each) for rank, each in zip(ranks, column)})
-    elif threading.current_thread() in (ledger := _ledger_of(transport)).threads:
+    elif user_thread() in (ledger := _ledger_of(transport)).threads:
         stack = user_stack()
         digests = ledger.note([_Site(group, op, stack) for group in _groups(mesh, transport.rank)], values)
         if digests and copy is not None:

@@ -2,10 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import NamedTuple
 
-from hyper_parallel.base import LayoutError
+from hyper_parallel.base import InheritedVar, LayoutError
 
 
 class Why(NamedTuple):
@@ -19,7 +18,7 @@ class Why(NamedTuple):
         return Why(self.op, f"backward of: {self.reason}", asked=True)
 
 
-_strict: ContextVar[bool] = ContextVar("strict", default=False)
+_strict = InheritedVar("strict", default=False)
 
 
 @contextlib.contextmanager

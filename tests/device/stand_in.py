@@ -2,7 +2,8 @@
 
 Its tensors lie in the host's memory and its kernels are the CPU's, so values are real. To everything else they are on a
 device: autograd runs on the device's own thread, autocast is CUDA's, and mixing them with host tensors raises where
-CUDA would. It shows nothing about streams, or about the numerics and missing kernels of a real device.
+CUDA would. It shows nothing about streams, or about the numerics and missing kernels of a real device. An
+error that leaves a backward pass aborts the process, so a test must catch it on autograd's thread.
 """
 
 import collections
@@ -59,6 +60,7 @@ def install():
     """Register the device, which cannot be undone. The cache keeps the libraries alive, and so their kernels."""
     _setup_privateuseone_for_python_backend(NAME, _DeviceModule())
     torch.UntypedStorage.clone = _cloned_storage
+    torch.Tensor.pin_memory, torch.Tensor.is_pinned = _pinned, _is_pinned
     library = torch.library.Library("aten", "IMPL")
     for name in torch._C._dispatch_get_all_op_names():
         if _needs_kernel(name):
@@ -74,7 +76,10 @@ def install():
 
 @contextlib.contextmanager
 def blocking_copies():
-    """Counts what would make the host wait for a real device: each "upload" to it, and each "read" from it."""
+    """Counts what would make the host wait for a real device: each "upload" to it, and each "read" from it.
+
+    An upload from pinned memory with ``non_blocking=True`` does not.
+    """
     _counters.append(collections.Counter())
     try:
         yield _counters[-1]
@@ -110,7 +115,7 @@ def _autocast(op, /, *args, **kwargs):
 
 def _kernel(op, /, *args, **kwargs):
     if op is aten._copy_from.default:
-        op, args = aten.copy_.default, (args[1], torch.as_tensor(args[0]))
+        op, args = aten.copy_.default, (args[1], torch.as_tensor(args[0]), *args[2:])
     aliases = _HostAliases()
     host_args, host_kwargs = aliases.to_host(args), {name: aliases.to_host(x) for name, x in kwargs.items()}
     copies = _copies_made(op, args, aliases.on_host)
@@ -129,7 +134,8 @@ def _takes_tensors(op):
 def _copies_made(op, args, on_host):
     """The blocking copies of a call. As on CUDA, only copies, indices and 0-d inputs may be on the host."""
     if op is aten.copy_.default:
-        return ["read" if args[0].is_cpu else "upload"] if on_host and args[0].numel() else []
+        is_queued = any(args[2:]) and _is_pinned(args[1])
+        return ["read" if args[0].is_cpu else "upload"] if on_host and args[0].numel() and not is_queued else []
     indices = [x for x in args[1] if x is not None] if op.overloadpacket in _INDEXING else []
     strays = [x for x in on_host if x.ndim and not any(x is index for index in indices)]
     if strays or (op.overloadpacket.__name__.endswith("_") and any(x is args[0] for x in on_host)):
@@ -189,6 +195,16 @@ class _HostAliases:
             torch._C.DispatchKeySet(torch._C.DispatchKey.CPU),
             *(x, storage, result.storage_offset(), result.shape, result.stride()),
         )
+
+
+def _pinned(x):
+    copy = x if _is_pinned(x) else x.clone()
+    copy.untyped_storage().is_page_locked = True
+    return copy
+
+
+def _is_pinned(x):
+    return x.is_cpu and hasattr(x.untyped_storage(), "is_page_locked")
 
 
 def _storage_on(device, storage):

@@ -77,6 +77,10 @@ def test_backward_runs_on_another_thread(x):
         (lambda x: x[x > 1], {"read": 1}),
         (lambda x: x[torch.tensor([1])], {"upload": 1}),
         (lambda x: x.cpu().to(x.device), {"read": 1, "upload": 1}),
+        (lambda x: torch.ones(3).to(x.device, non_blocking=True), {"upload": 1}),
+        (lambda x: torch.ones(3).pin_memory().to(x.device), {"upload": 1}),
+        (lambda x: torch.ones(3).pin_memory().to(x.device, non_blocking=True), {}),
+        (lambda x: torch.tensor(True, device=x.device), {"upload": 1}),
     ],
 )
 def test_copies_that_block_the_host_are_counted(x, call, expected):

@@ -5,6 +5,7 @@ from torch.profiler import record_function
 from hyper_parallel.base import import_all
 from hyper_parallel.frameworks.torch.autograd.custom_functions import intercept_functions
 from hyper_parallel.frameworks.torch.autograd.sparse_lookups import add_sparse_lookups
+from hyper_parallel.frameworks.torch.autograd.threads import follow_backward_threads
 from hyper_parallel.frameworks.torch.compiler import exempt_from_compilation
 from hyper_parallel.frameworks.torch.defaults import add_default_adapters
 from hyper_parallel.frameworks.torch.matrix_optimizers import intercept_matrix_optimizers
@@ -25,6 +26,7 @@ intercept_sync_batch_norm()
 intercept_pretrained_models()
 intercept_swaps()
 intercept_matrix_optimizers()
+follow_backward_threads()
 exempt_from_compilation()
 profilers.append(Profiler(is_profiling, record_function))
 

@@ -37,6 +37,20 @@ _AS_BITS = {  # the types that NumPy lacks
     if dtype.name.startswith(("bfloat16", "float4", "float8", "complex32"))
 }
 NATIVE_DTYPES = {dtype.name: native for native, dtype in _DTYPES.items()}
+_MOST_PINNED = 2**24  # bytes. PyTorch keeps pinned memory for reuse, so large tensors must not pass through it
+    2**24
+)  # bytes. PyTorch keeps pinned memory for reuse, so a model or a checkpoint must not pass through it
+
+
+def uploaded(x: Array, device: torch.device) -> Array:
+    """A host tensor on `device`, without waiting for the kernels that are queued there, as a plain `to` would.
+
+    It goes through a pinned copy, which PyTorch's allocator keeps until the device has read it.
+    """
+    is_small = type(x) is torch.Tensor and x.layout == torch.strided and 0 < x.nbytes <= _MOST_PINNED
+    if not is_small or x.requires_grad or device.type not in ("cuda", "npu") or x.is_pinned():
+        return x.to(device)  # memory that is pinned already is the user's, who may write to it at once
+    return (x.contiguous() if 0 in x.stride() else x).pin_memory().to(device, non_blocking=True)
 
 
 def with_storage(x: Array) -> Array:
@@ -131,7 +145,7 @@ class TorchPrimitives(Framework):
         x = torch.from_numpy(np.asarray(array) if array.flags.writeable else np.array(array))
         if dtype is not None and _DTYPES[x.dtype] != dtype:
             x = x.view(getattr(torch, dtype.name))
-        return x if like is None or like.is_cpu else x.to(like.device)
+        return x if like is None or like.is_cpu else uploaded(x, like.device)
 
     def to_numpy(self, x: Array) -> np.ndarray:
         x = with_storage(x)
@@ -148,7 +162,7 @@ class TorchPrimitives(Framework):
             raise LayoutError(
                 f'The mesh is on "{device_type}", but PyTorch sees no such device. {remedy}, or use a "cpu" mesh.'
             )
-        return x.to(torch.device(device_type, backend.current_device()))
+        return uploaded(x, torch.device(device_type, backend.current_device()))
 
     def clone(self, x: Array) -> Array:
         return x.clone(memory_format=torch.contiguous_format)
@@ -163,17 +177,21 @@ class TorchPrimitives(Framework):
         return torch.cat(arrays, dim)
 
     def read(self, x: Array, index: Index) -> Array:
-        return x[outer_index(index, x.shape)]
+        return x[self._subscript(x, index)]
 
     def write(self, x: Array, index: Index, value: Array) -> None:
-        x[outer_index(index, x.shape)] = value
+        x[self._subscript(x, index)] = value
+
+    def _subscript(self, x: Array, index: Index) -> tuple[object, ...]:
+        key = outer_index(index, x.shape)
+        return key if x.is_cpu else tuple(self.from_numpy(at, x) if isinstance(at, np.ndarray) else at for at in key)
 
     def assign(self, x: Array, value: Array) -> None:
         x.copy_(value)
 
     def keep(self, mask: Array | bool, x: Array, fill: complex) -> Array:
         if isinstance(mask, bool):
-            mask = torch.tensor(mask, device=x.device)
+            mask = x.new_full((), mask, dtype=torch.bool)
         return torch.where(mask, x, x.new_full((), fill))
 
     def keep_as_term(self, mask: Array, x: Array) -> Array:

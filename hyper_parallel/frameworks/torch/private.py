@@ -141,6 +141,24 @@ def needs_grad(x: Tensor) -> bool:
     return (x.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
 
+@contextlib.contextmanager
+def handing_to_autograd(value: object) -> Iterator[None]:
+    """Put `value` in the thread's state that autograd copies to every thread which works on a backward pass."""
+    before = handed_to_autograd()
+    torch._C._stash_obj_in_tls(__name__, value)
+    try:
+        yield
+    finally:
+        if before is None and hasattr(torch._C, "_remove_obj_from_tls"):  # not in 2.11
+            torch._C._remove_obj_from_tls(__name__)
+        else:
+            torch._C._stash_obj_in_tls(__name__, before)
+
+
+def handed_to_autograd() -> Any:
+    return torch._C._get_obj_in_tls(__name__) if torch._C._is_key_in_tls(__name__) else None
+
+
 def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

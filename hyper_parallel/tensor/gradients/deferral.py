@@ -1,13 +1,11 @@
 """Whether the gradients of replicas are being left unreduced, as they are between micro-batches."""
 
-from contextvars import ContextVar
-
-from hyper_parallel.base import Array, Framework
+from hyper_parallel.base import Array, Framework, InheritedVar
 from hyper_parallel.layout import Layout
 from hyper_parallel.tensor.dtensor import DTensor, wrap
 from hyper_parallel.tensor.gradients.buckets import summed_axes
 
-deferring: ContextVar[bool] = ContextVar("deferring", default=False)
+deferring = InheritedVar("deferring", default=False)
 
 
 def pending_gradient(xp: Framework, local: list[Array], layout: Layout) -> DTensor:
