@@ -21,6 +21,7 @@ NAMES = (
     "sparse",
     "experts",
     "decoding",
+    "dropout",
     "training",
     "link_data_parallel",
     "link_fully_shard",

@@ -213,9 +213,13 @@ class Framework(abc.ABC):
         """`x` for a user who must not write it unnoticed. A framework without `version` forbids the write."""
         return x
 
-    def fingerprint(self, x: Array) -> Hashable:
-        """A value that changes when `x` is written."""
-        return tuple(x.shape), self.checksum(x)
+    def counts_writes(self, x: Array) -> bool:
+        """Whether `version` follows the in-place ops on `x`."""
+        return False
+
+    def differs(self, a: Array, b: Array) -> Array:
+        """Whether two arrays of one shape and type differ anywhere, as one boolean on their device."""
+        return self.local.logical_and(a != b, self.local.logical_or(a == a, b == b)).any()
 
     def checksum(self, x: Array) -> int:
         """A checksum of the values, equal on processes that hold equal values."""

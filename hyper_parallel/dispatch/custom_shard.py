@@ -8,8 +8,9 @@ from hyper_parallel.base import LayoutError, framework_of, tree
 from hyper_parallel.dispatch.describe import is_tensor
 from hyper_parallel.dispatch.executor import Decision, members, run_once
 from hyper_parallel.dispatch.write import after_write, before_write
+from hyper_parallel.dispatch.write_watch import WriteWatch
 from hyper_parallel.layout import DeviceMesh, Layout, converted
-from hyper_parallel.tensor import DTensor, Operand, Why, is_dtensor, moved, replicated
+from hyper_parallel.tensor import DTensor, Operand, Why, is_dtensor, moved, replicated, storage_of
 from hyper_parallel.tensor.gradients.borders import check_captured
 
 LayoutList = Layout | Sequence[Layout | None]
@@ -48,15 +49,15 @@ def custom_shard(
             for tensor in tree.leaves(value, is_tensor):
                 given.append(tensor)
                 inputs.append(_placed(name, tensor, layout, mesh))
-        before = [_fingerprint(tensor) for tensor in inputs]
+        watches = [_watch(name, original, tensor) for original, tensor in zip(given, inputs)]
         kernels = [fn] * len(members(name, mesh))
         decision = Decision(Why(name, ""), mesh, [tensor.spec.layout for tensor in inputs], outputs, kernels)
         result = run_once(decision, *tree.replace_leaves((args, kwargs), inputs, is_tensor))
         made = [shard for tensor in tree.leaves(result, is_dtensor) for shard in tensor.shards]
         if made and mesh.size() > 1:
             check_captured(framework_of(made[0]), name, made, [shard for tensor in inputs for shard in tensor.shards])
-        for original, tensor, fingerprint in zip(given, inputs, before):
-            if _fingerprint(tensor) != fingerprint:
+        for original, tensor, saw_write in zip(given, inputs, watches):
+            if saw_write():
                 _carry_write(name, original, tensor)
         return result
 
@@ -80,13 +81,26 @@ def _placed(name: str, value: Operand, layout: Layout | None, mesh: DeviceMesh) 
     return moved(tensor, target, Why(name, f"{name} declares {target} for {tensor.spec!r}", asked=True), own=True)
 
 
-def _fingerprint(tensor: DTensor) -> list[Any]:
-    return [tensor.spec.xp.fingerprint(shard) for shard in tensor.shards]
+def _loses_writes(original: Operand, tensor: DTensor) -> bool:
+    return original is not tensor or tensor.layout.is_partial()
+
+
+def _watch(name: str, original: Operand, tensor: DTensor) -> Callable[[], bool]:
+    """A function that tells whether `tensor` must be taken to have been written since."""
+    xp, shards, is_lost = tensor.spec.xp, tensor.shards, _loses_writes(original, tensor)
+    if all(map(xp.counts_writes, shards)):
+        versions = list(map(xp.version, shards))
+        return lambda: list(map(xp.version, shards)) != versions
+    storage = storage_of(tensor)
+    if xp.accelerator(shards[0]) and not is_lost and storage.family is None and storage.planned is None:
+        return lambda: True  # nothing depends on the answer, which is not worth a wait
+    watches = [WriteWatch(xp, shard, name, tensor.spec.layout.mesh if is_lost else None) for shard in shards]
+    return lambda: any(watch.saw_write() for watch in watches)
 
 
 def _carry_write(name: str, original: Operand, tensor: DTensor) -> None:
     """Deal with a write to an input. It may have happened on this rank alone, so nothing here may communicate."""
-    if original is not tensor or tensor.layout.is_partial():
+    if _loses_writes(original, tensor):
         raise LayoutError(
             f"{name} wrote to an input that is pending or had to be moved to {tensor.layout}, so the write would be "
             "lost. Redistribute that input before the call, or return the new value."

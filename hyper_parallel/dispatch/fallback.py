@@ -5,10 +5,11 @@ import warnings
 from collections.abc import Hashable
 from typing import Any
 
-from hyper_parallel.base import Array, FallbackWarning, Framework, Kernel, is_array, tree
+from hyper_parallel.base import Array, FallbackWarning, Kernel, is_array, tree
 from hyper_parallel.base.callsite import user_frame
 from hyper_parallel.dispatch.choice import common_mesh
 from hyper_parallel.dispatch.write import assign
+from hyper_parallel.dispatch.write_watch import WriteWatch
 from hyper_parallel.layout import DeviceMesh, Layout
 from hyper_parallel.plan.planner import on_common_root, plan_move
 from hyper_parallel.tensor import (
@@ -47,15 +48,19 @@ def fall_back(name: str, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, 
     plain = [value for value in tree.leaves((args, kwargs), is_array) if not is_dtensor(value)]
     note_plain(mesh, [value for value in plain if value is not kwargs.get("out")], name)
     wholes = {id(operand): whole(_on_mesh(operand, mesh, why), why) for operand in operands}
-    before = {key: _state(xp, value) for key, value in wholes.items()}
+    settings = _settings(args, kwargs)
+    watches = [
+        WriteWatch(xp, value, name, (settings, place) if xp.counts_writes(value) else None)
+        for place, value in enumerate(wholes.values())
+    ]
     whole_args, whole_kwargs = tree.map_leaves(lambda tensor: wholes[id(tensor)], (args, kwargs), is_dtensor)
 
     def agree(value: Any) -> Any:
         return share_values(mesh.rank_list, value, Why(name, f"ranks agree on the random numbers of {name}"))[0]
 
     result = xp.call_whole(functools.partial(func, *whole_args, **whole_kwargs), agree)
-    for operand in operands:
-        if _state(xp, wholes[id(operand)]) != before[id(operand)]:
+    for operand, watch in zip(operands, watches):
+        if watch.saw_write():
             _carry_write(operand, wholes[id(operand)], why)
 
     def distributed(value: Array) -> Any:
@@ -73,9 +78,10 @@ def fall_back(name: str, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, 
     return tree.map_leaves(distributed, result, is_array)
 
 
-def _state(xp: Framework, value: Array) -> Hashable:
-    """Changes with any write: some kernels leave the version alone, and some writes change only the history."""
-    return xp.version(value), tuple(value.shape), xp.checksum(value)
+def _settings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """What may switch a kernel's writes on, as ``training=True`` does."""
+    values = [*args, *kwargs.values()]
+    return *kwargs, *(value if isinstance(value, (bool, str)) else type(value) for value in values)
 
 
 def _replicas(value: Array, mesh: DeviceMesh, why: Why) -> DTensor:

@@ -9,6 +9,7 @@ from hyper_parallel.transport.errors import LaunchError
 from hyper_parallel.transport.process import JobSettings
 
 DEFAULT_TIMEOUT = 1800.0
+_NO, _YES = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
 MONITORED = (
     "_HYPER_PARALLEL_MONITORED"  # set for ranks that have a monitor, which ends the job when they exit with an error
 )
@@ -40,7 +41,7 @@ def timeout() -> float:
 
 def checking() -> bool:
     """Whether ranks compare all their collectives and all their plain operands."""
-    return _check() in ("1", "true", "yes", "on")
+    return _check() in _YES
 
 
 def sampling() -> bool:
@@ -48,9 +49,20 @@ def sampling() -> bool:
     return not _check()
 
 
+def compiling() -> bool | None:
+    """Whether dropout is compiled at once, or never. None leaves it until that pays."""
+    text = os.environ.get("HYPER_PARALLEL_COMPILE", "").strip().lower()
+    if text not in ("", *_NO, *_YES):
+        raise LaunchError(
+            f"HYPER_PARALLEL_COMPILE is {text!r}. Use 1 to compile dropout at once, 0 never to, or unset it to compile "
+            "once that pays."
+        )
+    return text in _YES if text else None
+
+
 def _check() -> str:
     text = os.environ.get("HYPER_PARALLEL_CHECK", "").strip().lower()
-    if text not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+    if text not in ("", *_NO, *_YES):
         raise LaunchError(
             f"HYPER_PARALLEL_CHECK is {text!r}. Use 1 to compare all that the ranks do, 0 to compare nothing, or unset "
             "it to compare a sample of their plain tensors."

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hyper_parallel.base import Array, DType, Framework, dtype_named, framework_named
+from hyper_parallel.base import Array, DType, Framework, dtype_named, framework_named, framework_of
 
 _CHUNKS, _DIRECTIONS = 32, 4
 _LARGEST = 1e15  # whose square, summed over a chunk, still fits float32
@@ -60,13 +60,16 @@ class Digest:
         return Reading(f"{self._text} with checksum {zlib.crc32(sketch.tobytes()):08x}", [], 0)
 
 
-def sketch_of(xp: Framework, x: Array) -> list[list[float]]:
-    """The norms of the chunks of a float tensor, and then their projections."""
-    if not math.prod(x.shape):
-        return []
-    xp, flat = _flattened(xp, x)
-    sketch: list[list[float]] = xp.to_numpy(_projected(xp, flat)).tolist()
-    return sketch
+def sketch_of(xp: Framework, x: Array) -> Array:
+    """The norms of the chunks of a float tensor with elements, and then their projections. It lies where `x` does."""
+    return _projected(*_flattened(xp, x))
+
+
+def read_sketches(sketches: Sequence[Array]) -> list[list[list[float]]]:
+    """Sketches of one framework and device, with one wait for them all."""
+    xp = framework_of(sketches[0])
+    ends = np.cumsum([sketch.shape[1] for sketch in sketches])
+    return [each.tolist() for each in np.split(xp.to_numpy(xp.concat(sketches, 1)), ends[:-1], 1)]
 
 
 def tolerance_of(dtype: DType) -> float:
@@ -86,8 +89,10 @@ def _flattened(xp: Framework, x: Array) -> tuple[Framework, Array]:
     """The elements as float32 or int64, outside autograd, and their framework: on the host, NumPy."""
     dtype = xp.dtype(x)
     wide = dtype_named({"f": "float32", "c": "complex64"}.get(dtype.kind, "int64"))
-    if xp.accelerator(x) is not None and dtype.kind != "c":
-        return xp, xp.reshape(xp.cast(xp.local.detach(x), wide), (math.prod(x.shape),))
+    if xp.accelerator(x) is not None:
+        column = xp.reshape(xp.cast(xp.local.detach(x), wide), (math.prod(x.shape), 1))
+        pairs = xp.concat([xp.local.real(column), xp.local.imag(column)], 1) if dtype.kind == "c" else column
+        return xp, xp.reshape(pairs, (math.prod(pairs.shape),))
     with np.errstate(all="ignore"):
         values = xp.to_numpy(xp.cast(x, wide) if dtype.is_inexact and dtype.itemsize < wide.itemsize else x)
         flat = np.ascontiguousarray(values, wide.name).reshape(-1)

@@ -17,8 +17,10 @@ import torch
 import hyper_parallel as hp
 from hyper_parallel import ops
 from hyper_parallel.base import tree
+from hyper_parallel.tensor.routing import COUNTING
 from hyper_parallel.tools import layout_cases
-from tests.device.support import TAKES_ALL, devices_of, thinned
+from tests.device import stand_in
+from tests.device.support import HAS_GPU, TAKES_ALL, devices_of, thinned
 
 ROOT = Path(__file__).parents[2]
 LAYOUTS_PER_SAMPLE = 10 if TAKES_ALL else 2
@@ -104,3 +106,30 @@ def test_autocast_chooses_the_types_of_one_device(sample, device):
     """A device's autocast widens many ops that the CPU's leaves alone. Values are only as close as halves allow."""
     call, args = torch.autocast(device, torch.float16)(sample.calls["torch"]), arguments(sample, device, torch.float16)
     verified(sample, call, args, LAYOUTS_PER_SAMPLE // 2, gradients=False, non_finite=False, tolerance=5e-2)
+
+
+def waits(call, args, tracked):
+    """The blocking copies of a call that has run before, with its backward pass, and how many routes it has."""
+    for _ in range(2):
+        given = tree.map_leaves(
+            lambda x: x.detach().requires_grad_(tracked and x.is_floating_point()).clone(), args, torch.is_tensor
+        )
+        with hp.trace() as traced, stand_in.blocking_copies() as copies:
+            results = [x for x in tree.leaves(call(*given), torch.is_tensor) if x.requires_grad]
+            if results:
+                sum(x.abs().sum() for x in results).backward()
+    return copies, [record.reason for record in traced.collectives].count(COUNTING)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the stand-in counts copies")
+@pytest.mark.parametrize("sample", _chosen(), ids=_name)
+def test_a_rank_waits_as_one_device_does_and_once_more_for_a_route(sample, device):
+    call, args = sample.calls["torch"], arguments(sample, device)
+    tensors = tree.leaves(args, torch.is_tensor)
+    tracked = "torch" not in sample.no_derivative and sample.options.get("gradients", True)
+    expected, _ = waits(call, args, tracked)
+    cases = [case for case in layout_cases.cases_for(tensors, 0)[0] if all(case)]  # on two ranks
+    for case in random.Random(_name(sample)).sample(cases, min(len(cases), 3 if TAKES_ALL else 1)):
+        spread = list(map(layout_cases.laid_out, tensors, case))
+        found, routes = waits(call, tree.replace_leaves(args, spread, torch.is_tensor), tracked)
+        assert found.total() <= 2 * (expected.total() + routes), f"{found} in {case}"

@@ -33,3 +33,15 @@ def test_matches_one_device(name, rows, layout, device):
     for result in (found, expected):
         result.square().sum().backward()
     assert_same([found, spread[0].grad], [expected, plain[0].grad])
+
+
+@pytest.mark.parametrize("experts", ["tp", ("tp", "dp"), hp.Blocked("dp", groups=2)], ids=str)
+def test_routed_experts_match_one_device(experts, layout, device):
+    values = torch.randn(4, 5), torch.tensor([[0, 3], [3, 3], [2, 0], [3, 0]]), torch.rand(4, 2)  # and two idle ranks
+    plain = [x.to(device) for x in (*values, torch.randn(4, 6, 5), torch.randn(4, 5, 3))]
+    layouts = [layout(("dp", "tp"), None)] * 3 + [layout(experts, None, None)] * 2
+    spread = list(map(hp.distribute_tensor, plain, layouts))
+    results = [hp.experts(*each[:4], each[4].requires_grad_(), activation=torch.tanh) for each in (spread, plain)]
+    for result in results:
+        result.square().sum().backward()
+    assert_same([results[0], spread[4].grad], [results[1], plain[4].grad])

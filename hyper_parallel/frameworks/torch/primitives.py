@@ -38,8 +38,6 @@ _AS_BITS = {  # the types that NumPy lacks
 }
 NATIVE_DTYPES = {dtype.name: native for native, dtype in _DTYPES.items()}
 _MOST_PINNED = 2**24  # bytes. PyTorch keeps pinned memory for reuse, so large tensors must not pass through it
-    2**24
-)  # bytes. PyTorch keeps pinned memory for reuse, so a model or a checkpoint must not pass through it
 
 
 def uploaded(x: Array, device: torch.device) -> Array:
@@ -56,6 +54,11 @@ def uploaded(x: Array, device: torch.device) -> Array:
 def with_storage(x: Array) -> Array:
     """Autograd gives some zero gradients no memory, which no transport can send."""
     return x.clone() if is_zero_tensor(x) else x
+
+
+def _bytes_of(x: Array) -> Array:
+    dense = with_storage(x).resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)  # a single element may have any stride
 
 
 def foreign_sparse_gradient() -> LayoutError:
@@ -241,8 +244,12 @@ class TorchPrimitives(Framework):
     def version(self, x: Array) -> int:
         return 0 if x.is_inference() else version_of(x)
 
-    def fingerprint(self, x: Array) -> Hashable:
-        return super().fingerprint(x) if x.is_inference() else version_of(x)
+    def counts_writes(self, x: Array) -> bool:
+        return not x.is_inference()
+
+    def differs(self, a: Array, b: Array) -> Array:
+        bits = [_bytes_of(x) for x in (a, b)]
+        return torch.ne(*bits).any()
 
     def grad_mode(self) -> Hashable:
         return torch.is_grad_enabled(), torch.is_inference_mode_enabled()

@@ -78,6 +78,7 @@ native_total_norm = nn.utils.clip_grad._get_total_norm
 OpOverload: TypeAlias = torch._ops.OpOverload
 OPERATOR_TYPES = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 is_mode_active = torch._C._is_torch_function_mode_enabled
+has_dispatch_mode = torch._C._len_torch_dispatch_stack
 no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_torch_dispatch = torch._C._DisableTorchDispatch
@@ -182,6 +183,22 @@ def direct_apply(function: type[Function]) -> Kernel:
 def run_function(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
     """What `function.apply` would have done, had it not been intercepted."""
     return _ENGINE_APPLY.__get__(None, function)(*args, **kwargs)
+
+
+# Inductor.
+
+
+def compile_for_any_size(function: Kernel, example: tuple[Tensor, ...]) -> Kernel:
+    """A function of contiguous tensors that returns a tuple, compiled without `torch.compile` and so without guards."""
+    from torch import _guards, _inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    device = example[0].device
+    with contextlib.nullcontext() if device.type == "cpu" else getattr(torch, device.type).device(device):
+        graph = make_fx(function, tracing_mode="symbolic")(*example)
+        inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        with _guards.tracing(_guards.TracingContext(inputs[0].fake_mode)):
+            return _inductor.compile(graph, inputs, {"cpp.dynamic_threads": True, "compile_threads": 1})
 
 
 # Modules.

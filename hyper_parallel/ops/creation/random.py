@@ -8,7 +8,6 @@ import abc
 import operator
 import sys
 from collections.abc import Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -92,6 +91,10 @@ def _generator(name: str) -> Generator:
     return generator
 
 
+def generator_of(xp: Framework) -> Generator:
+    return _generator(xp.name)
+
+
 def _imported() -> list[str]:
     return [name for name in FRAMEWORK_NAMES if name in sys.modules]
 
@@ -133,9 +136,10 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
         _generator(name).mark_seeded()
 
 
-def _agreed(generator: Generator, key: int, mesh: DeviceMesh, is_own: bool) -> int:
+def next_key(xp: Framework, mesh: DeviceMesh, source: Source = None) -> int:
     """One key for all ranks. Unseeded processes take that of the first, and seeded ones compare theirs once."""
-    is_seeded = generator.is_seeded and not is_own
+    generator = generator_of(xp)
+    key, is_seeded = generator.key(source), generator.is_seeded and source is None
     if current_transport().rank not in mesh or (is_seeded and mesh in generator.compared and not checking()):
         return key
     keys: list[int] = share_values(tuple(sorted(mesh.rank_list)), key, Why("random", "ranks agree on a key"))
@@ -152,8 +156,7 @@ def _agreed(generator: Generator, key: int, mesh: DeviceMesh, is_own: bool) -> i
 def draw(distribution: Distribution, layout: Layout, like: Array, source: Source = None) -> DTensor:
     """A random tensor in the settled `layout`, with the type and device of the plain tensor `like`."""
     xp = framework_of(like)
-    generator = _generator(xp.name)
-    key = _agreed(generator, generator.key(source), layout.mesh, is_own=source is not None)
+    generator, key = generator_of(xp), next_key(xp, layout.mesh, source)
     made: dict[tuple[int, ...], Array] = {}
     shards = []
     for rank in hosted(layout.mesh):
@@ -173,7 +176,7 @@ def draw_like(distribution: Distribution, x: Operand, source: Source = None, dty
     like = shard if dtype is None else xp.cast(xp.full((1,), 0, shard), dtype)
     if isinstance(x, DTensor):
         return draw(distribution, x.layout.with_pending(()), like, source)
-    generator = _generator(xp.name)
+    generator = generator_of(xp)
     return generator.generate(generator.key(source), x.shape, list(map(np.arange, x.shape)), distribution, like)
 
 
@@ -191,17 +194,21 @@ dropped = Dropout("dropout", linear_in=(0,))
 """``dropped(x, noise)``, for the noise of `dropout_noise`."""
 
 
-def dropout_noise(x: Operand, p: float, source: Source = None, dims: int | None = None) -> Operand:
-    """What dropout multiplies `x` by. With `dims`, whole slices of the first so many dims are dropped together."""
-    dtype = dtype_of(x)
+def dropout_scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def noise_of(p: float, dtype: DType) -> Distribution:
+    """Zero with probability `p`, and otherwise the scale."""
     if not 0 <= p <= 1 or dtype.kind != "f":
         raise ArgumentError(f"dropout needs floats and a probability in [0, 1], but got {dtype} and {p}.")
-    keeps, scale = splitmix.bernoulli(1 - p), 1 / (1 - p) if p < 1 else 0.0
-    work = "float64" if dtype.itemsize > 4 else "float32"
+    keeps, scale, work = splitmix.bernoulli(1 - p), dropout_scale(p), "float64" if dtype.itemsize > 4 else "float32"
+    return lambda words, math: math.asarray(keeps(words, math), dtype=getattr(math, work)) * scale
 
-    def noise(words: Array, math: ModuleType) -> Array:
-        return math.asarray(keeps(words, math), dtype=getattr(math, work)) * scale
 
+def dropout_noise(x: Operand, p: float, source: Source = None, dims: int | None = None) -> Operand:
+    """What dropout multiplies `x` by. With `dims`, whole slices of the first so many dims are dropped together."""
+    noise = noise_of(p, dtype_of(x))
     if dims is None:
         return draw_like(noise, x, source)
     splits = [split if dim < dims else Split.whole(1) for dim, split in enumerate(x.layout.splits)]

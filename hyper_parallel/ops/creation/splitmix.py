@@ -35,7 +35,8 @@ def top_bits(words: Array, count: int) -> Array:
     return bits
 
 
-def _mixed(words: Array) -> Array:
+def mixed(words: Array) -> Array:
+    """The random bits for these states, which are overwritten."""
     for shift, multiplier in _ROUNDS:
         words ^= top_bits(words, 64 - shift)
         words *= multiplier
@@ -47,8 +48,24 @@ def key_from(*numbers: int) -> int:
     """A key that depends on every bit of `numbers`."""
     key = np.zeros(1, np.int64)
     for number in numbers:
-        key = _mixed((key ^ _signed(number)) + _GAMMA)
+        key = mixed((key ^ _signed(number)) + _GAMMA)
     return int(key[0])
+
+
+def counters(key: int, shape: Sequence[int], indices: Sequence[np.ndarray], block: int) -> list[np.ndarray]:
+    """Rows and columns, whose outer sum is the state of each element at the product of `indices` within `shape`.
+
+    The columns are the last dim, and the dims before it for as long as they make at most `block` elements.
+    """
+    steps = [each * _signed(prod(shape[dim + 1 :]) * _GAMMA) for dim, each in enumerate(indices)]
+    inner = len(steps)
+    while inner and prod(map(len, steps[inner - 1 :])) <= block:
+        inner -= 1
+    inner = max(min(inner, len(steps) - 1), 0)
+    return [
+        functools.reduce(np.add.outer, part, np.array([start], np.int64)).ravel()
+        for part, start in ((steps[:inner], _signed(key + _GAMMA)), (steps[inner:], 0))
+    ]
 
 
 def generate(
@@ -65,20 +82,12 @@ def generate(
     It works through `block` elements at a time, so its temporaries stay small.
     """
     xp, local_shape = framework_of(like), [len(each) for each in indices]
-    steps = [each * _signed(prod(shape[dim + 1 :]) * _GAMMA) for dim, each in enumerate(indices)]
-    inner = len(steps)
-    while inner and prod(local_shape[inner - 1 :]) <= block:
-        inner -= 1
-    inner = max(min(inner, len(steps) - 1), 0)
-    rows, columns = (
-        xp.from_numpy(functools.reduce(np.add.outer, part, np.array([start], np.int64)).ravel(), like)
-        for part, start in ((steps[:inner], _signed(key + _GAMMA)), (steps[inner:], 0))
-    )
+    rows, columns = (xp.from_numpy(each, like) for each in counters(key, shape, indices, block))
     result, height = xp.empty((len(rows), len(columns)), like), max(block // max(len(columns), 1), 1)
     for top in range(0, len(rows), height):
         for left in range(0, len(columns), block):
             words = rows[top : top + height, None] + columns[left : left + block]
-            result[top : top + height, left : left + block] = distribution(_mixed(words), math)
+            result[top : top + height, left : left + block] = distribution(mixed(words), math)
     return xp.reshape(result, local_shape)
 
 
@@ -107,11 +116,16 @@ def normal(mean: float, std: float) -> Distribution:
     return distribution
 
 
+def threshold(p: float) -> int:
+    """The number that a word is below with probability `p`."""
+    return int(p * 2**64) - 2**63
+
+
 def bernoulli(p: float) -> Distribution:
     if p >= 1:
         return lambda words, _: words == words
-    threshold = int(p * 2**64) - 2**63
-    return lambda words, _: words < threshold
+    bound = threshold(p)
+    return lambda words, _: words < bound
 
 
 def integers(low: int, high: int) -> Distribution:

@@ -17,7 +17,7 @@ from hyper_parallel.dispatch import Call, DistributedOp, InferResult, NeedsPhase
 from hyper_parallel.layout import Factor, Layout, Split, clash, count
 from hyper_parallel.tensor import DTensor, Operand, TensorSpec, Why, hosted, is_dtensor, moved, wrap
 from hyper_parallel.tensor.routing import TokenRoute
-from hyper_parallel.tensor.routing.owners import is_known, spread
+from hyper_parallel.tensor.routing.owners import beside, is_known, numbered, spread, workable
 
 _ROUTING = Why("experts", "tokens go to the ranks that hold their experts, and back", asked=True)
 _PAIR = Factor((), (0, 2))
@@ -51,7 +51,7 @@ class Parameters(NamedTuple):
 class Assignment(NamedTuple):
     """The choices that fall on a rank's experts, in the order of those experts."""
 
-    choices: np.ndarray  # positions among all choices of all tokens
+    choices: Array  # positions among all choices of all tokens, in NumPy or on the tokens' device
     counts: list[int]  # how many each expert has
 
     @classmethod
@@ -59,6 +59,13 @@ class Assignment(NamedTuple):
         """From each choice's position among the `held` experts, which is -1 for another rank's."""
         elsewhere, *counts = np.bincount(positions.reshape(-1) + 1, minlength=held + 1).tolist()
         return cls(np.argsort(positions, None, "stable")[elsewhere:], counts)
+
+    @classmethod
+    def counted(cls, positions: Array, counts: list[int]) -> "Assignment":
+        """The same without a wait for the device that `positions` lie on, since the `counts` are known."""
+        xp, flat = framework_of(positions), workable(positions)
+        ascending, *_ = xp.distinct(numbered(flat), xp.empty((0,), flat))
+        return cls(ascending[len(flat) - sum(counts) :] % max(len(flat), 1), counts)
 
     @classmethod
     def even(cls, choices: int, held: int, total: int) -> "Assignment":
@@ -84,9 +91,9 @@ def weighted_sum(
     xp, total = framework_of(tokens), parameters.up.shape[0]
     choices, counts = assignment or _assigned(chosen, np.arange(total), total, xp.has_values(chosen))
     length, each = math.prod(tokens.shape[:-1]), chosen.shape[-1]
-    sources = xp.from_numpy(choices // max(each, 1), tokens)
+    sources = beside(tokens, choices // max(each, 1))
     rows = xp.take_rows(xp.reshape(tokens, (length, tokens.shape[-1])), sources)
-    scales = xp.take_rows(xp.reshape(weights, (length * each, 1)), xp.from_numpy(choices, tokens))
+    scales = xp.take_rows(xp.reshape(weights, (length * each, 1)), beside(tokens, choices))
     results = each_expert(rows, counts, parameters, form)
     if len(choices) or xp.accepts_empty:
         results = xp.cast(results * scales, xp.dtype(tokens))
@@ -190,11 +197,14 @@ class Experts(DistributedOp):
             return [xp.reshape(shard, (math.prod(shard.shape[:-1]), shard.shape[-1])) for shard in x.shards]
 
         indices, sums = rows(chosen), []
-        route = TokenRoute(mesh, experts, indices, _ROUTING, chosen.layout.replicated_axes)
+        on_device = is_known(indices[0]) and xp.sorts_on_device(indices[0])
+        route = TokenRoute(mesh, experts, indices, _ROUTING, chosen.layout.replicated_axes, demand=on_device)
         arrived = zip(hosted(mesh), route.served(), route.send(rows(tokens)), route.send(rows(weights)))
         for host, (rank, served, own_tokens, own_weights) in enumerate(arrived):
             own = Parameters(*(None if each is None else each.shards[host] for each in parameters))
-            if is_known(indices[host]):
+            if on_device:
+                assignment = Assignment.counted(served, route.demand[host])
+            elif is_known(indices[host]):
                 assignment = Assignment.of(xp.to_numpy(served), own.up.shape[0])
             else:
                 choices = math.prod(indices[host].shape) * count(experts.axes)

@@ -59,6 +59,11 @@ def in_shard_order(split: Split, index: Array) -> Array:
     return index + (placed - index) * ((index >= 0) & (index < split.size))
 
 
+def numbered(keys: Array) -> Array:
+    """Distinct keys that sort as `keys` do in a stable sort. Each, modulo their number, is its own place."""
+    return keys * keys.shape[0] + beside(keys, np.arange(keys.shape[0]))
+
+
 def tallied(keyed: list[tuple[Array, np.ndarray]], checked: Array, size: int) -> tuple[list[Tally], int]:
     """A tally of each array of keys between its owners' bounds, with one read of the device for them all.
 
@@ -70,9 +75,9 @@ def tallied(keyed: list[tuple[Array, np.ndarray]], checked: Array, size: int) ->
     found = [xp.distinct(keys, beside(keys, bounds)) for keys, bounds in keyed]
     extremes = [xp.reshape(checked.min(), (1,)), xp.reshape(checked.max(), (1,))]
     read = xp.to_numpy(xp.concat([*(below for _, _, below in found), *extremes], 0))
-    (low, high), belows = read[-2:].tolist(), np.split(read[:-2], len(keyed))
+    *belows, (low, high) = np.split(read, np.cumsum([len(bounds) for _, bounds in keyed]))
     tallies = [Tally(keys[: below[-1]], slots, np.diff(below)) for (keys, slots, _), below in zip(found, belows)]
-    return tallies, low if low < 0 else min(high + 1, 2**63 - 1) if high >= size else 0
+    return tallies, int(low) if low < 0 else min(int(high) + 1, 2**63 - 1) if high >= size else 0
 
 
 def assumed(like: Array, counts: np.ndarray) -> Tally:

@@ -15,6 +15,7 @@ from hyper_parallel.tensor.routing.owners import (
     beside,
     in_shard_order,
     is_known,
+    numbered,
     spread,
     starts_of,
     tallied,
@@ -96,30 +97,45 @@ class TokenRoute:
     Attributes:
         sources: for each hosted rank and each row that it sends, the number of its token.
         exchange: takes those rows to the owners.
+        demand: for each hosted rank, how many of the indices that it serves name each position in its shard. It is
+            counted only on request, and saves a second wait for a device.
     """
 
-    def __init__(self, mesh: DeviceMesh, split: Split, indices: list[Array], why: Why, alike: Axes = ()) -> None:
+    def __init__(
+        self, mesh: DeviceMesh, split: Split, indices: list[Array], why: Why, alike: Axes = (), demand: bool = False
+    ) -> None:
         check_allowed(split, why)
         self._split, self._indices = split, indices
-        tallies, flags = zip(*(self._tally(index) for index in indices))
-        [self.exchange] = agreed(mesh, split, [[tally] for tally in tallies], flags, why, alike)
+        tallies, flags = zip(*(self._tallies(index, demand) for index in indices))
+        self.exchange, *by_position = agreed(mesh, split, tallies, flags, why, alike)
+        self.demand = [
+            [int(each.received[host].sum()) for each in by_position[: split.length(mesh.part(split.axes, rank))]]
+            for host, rank in enumerate(hosted(mesh))
+        ]
         self.sources = [
             beside(index, tally.keys % max(index.shape[0], 1) if tally.keys.shape[0] else tally.keys)
-            for index, tally in zip(indices, tallies)
+            for index, (tally, *_) in zip(indices, tallies)
         ]
 
-    def _tally(self, index: Array) -> tuple[Tally, int]:
+    def _tallies(self, index: Array, demand: bool) -> tuple[list[Tally], int]:
+        """That of the tokens, and for the `demand` one for each position in a shard."""
         split, flat, tokens = self._split, workable(index), index.shape[0]
         each = flat.shape[0] // max(tokens, 1)
         if not is_known(index):
             owning = split.lengths() > 0
-            return assumed(flat, spread(tokens * min(each, int(owning.sum())), owning)), 0
-        xp = framework_of(flat)
-        owners = xp.bucket_of(in_shard_order(split, flat), beside(flat, starts_of(split)))
+            return [assumed(flat, spread(tokens * min(each, int(owning.sum())), owning))], 0
+        xp, placed, starts = framework_of(flat), in_shard_order(split, flat), starts_of(split)
+        owners = xp.bucket_of(placed, beside(flat, starts))
         keys = xp.reshape(owners, (tokens, each)) * tokens + beside(flat, np.arange(tokens)[:, None])
-        bounds = np.arange(count(split.axes) + 1) * tokens
-        [tally], flag = tallied([(xp.reshape(keys, flat.shape), bounds)], flat, split.size)
-        return tally, flag
+        keyed = [(xp.reshape(keys, flat.shape), np.arange(count(split.axes) + 1) * tokens)]
+        if not demand:
+            return tallied(keyed, flat, split.size)
+        keyed.append((numbered(placed), np.arange(split.size + 1) * flat.shape[0]))
+        (tally, named), flag = tallied(keyed, flat, split.size)
+        table = np.zeros((split.lengths().max(), count(split.axes)), np.int64)
+        for owner, counts in enumerate(np.split(named.counts, starts[1:-1])):
+            table[: len(counts), owner] = counts
+        return [tally, *(named._replace(counts=row) for row in table)], flag
 
     def served(self) -> list[Array]:
         """Send the indices themselves. Each arrives as a position in the owner's shard, or as -1 if it is another's."""

@@ -11,6 +11,7 @@ from torch.nn import functional
 from hyper_parallel.base import Kernel
 from hyper_parallel.dispatch import dispatch
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
+from hyper_parallel.frameworks.torch.dropout import fused_dropout
 from hyper_parallel.frameworks.torch.tensor import ADAPTERS, FRAMEWORK
 from hyper_parallel.ops.creation import copies, random, splitmix
 from hyper_parallel.ops.creation.splitmix import Distribution
@@ -194,6 +195,8 @@ def _adapt_normal(
 def _dropout(input: Tensor, p: float, training: bool, inplace: bool, dims: int | None = None) -> Result:
     if 0 <= p <= 1 and (p == 0 or not training):
         return input
+    if dims is None and (result := fused_dropout(input, p, inplace)) is not None:
+        return result
     noise = random.dropout_noise(input, p, dims=dims)
     return input.mul_(noise) if inplace else random.dropped(input, noise)
 
