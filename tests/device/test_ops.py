@@ -25,6 +25,16 @@ from tests.device.support import HAS_GPU, TAKES_ALL, devices_of, thinned
 ROOT = Path(__file__).parents[2]
 LAYOUTS_PER_SAMPLE = 10 if TAKES_ALL else 2
 MINDSPORE_ONLY = ["elementwise.updates"]  # PyTorch's optimizers are in test_training.py
+# The most waits that a rank adds, in ops whose sizes or whose derivatives on one device depend on the values.
+MORE_WAITS = {
+    "masked_select": 1,
+    "index_put-set mask and values": 3,
+    "embedding_bag": 2,  # reads the offsets, to give each rank the ids of its bags
+    "histc-of the data": 1,
+    "prod": 2,  # the derivative of each partial product looks for zeros
+    "cumprod": 2,
+    "batched-ctc joined": 2,
+}
 
 
 def _samples():
@@ -127,9 +137,14 @@ def test_a_rank_waits_as_one_device_does_and_once_more_for_a_route(sample, devic
     call, args = sample.calls["torch"], arguments(sample, device)
     tensors = tree.leaves(args, torch.is_tensor)
     tracked = "torch" not in sample.no_derivative and sample.options.get("gradients", True)
-    expected, _ = waits(call, args, tracked)
-    cases = [case for case in layout_cases.cases_for(tensors, 0)[0] if all(case)]  # on two ranks
+    try:
+        expected, _ = waits(call, args, tracked)
+    except NotImplementedError as error:
+        pytest.skip(f"one device has no kernel: {error}")
+    more = MORE_WAITS.get(_name(sample), MORE_WAITS.get(sample.op, 0))
+    on_two_ranks = layout_cases.cases_for(tensors, 0)[0]
+    cases = [case for case in on_two_ranks if all(x and {how for _, how in x.pending} <= {"sum"} for x in case)]
     for case in random.Random(_name(sample)).sample(cases, min(len(cases), 3 if TAKES_ALL else 1)):
         spread = list(map(layout_cases.laid_out, tensors, case))
         found, routes = waits(call, tree.replace_leaves(args, spread, torch.is_tensor), tracked)
-        assert found.total() <= 2 * (expected.total() + routes), f"{found} in {case}"
+        assert found.total() <= 2 * (expected.total() + routes + more), f"{found}, not {expected}, in {case}"
