@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -33,19 +34,29 @@ Reader = Callable[[Indices, Tensor], None]
 A meta tensor stands for a rank that takes part in the reading, but does not want the values.
 """
 
+Device = torch.device | str
+
 BLOCK_BYTES = 4 << 20
+
+
+@dataclass
+class _Contents:
+    """What a lazy tensor shares with its ``detach()`` and its ``data``. A write gives it another reader."""
+
+    reader: Reader
+    is_view: bool = False
 
 
 class Lazy(Tensor):
     """It claims a `device`, but has no memory."""
 
     __torch_function__ = private.no_torch_function
-    reader: Reader
+    contents: _Contents
 
     @staticmethod
-    def __new__(cls: type, reader: Reader, shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> "Lazy":
+    def __new__(cls: type, reader: Reader, shape: Sequence[int], dtype: torch.dtype, device: Device = "cpu") -> "Lazy":
         lazy: Lazy = private.make_wrapper(cls, tuple(shape), dtype=dtype, device=device)
-        lazy.reader = reader
+        lazy.contents = _Contents(reader)
         return lazy
 
     @classmethod
@@ -53,27 +64,35 @@ class Lazy(Tensor):
         cls, func: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _RULES:
-            return _RULES[func](*args, **kwargs)
-        if private.is_composite(func):
+        if func in (aten.detach.default, aten.alias.default):
+            alias = _snapshot(args[0])
+            alias.contents = args[0].contents
+            return alias
+        if func not in _RULES and private.is_composite(func):
             return private.run_composite(func, *args, **kwargs)
-        return _without_rule(func, args, kwargs)
+        if private.schema_of(func).is_mutable:
+            return _write(func, args, kwargs)
+        args, kwargs = tree.map_leaves(_snapshot, (args, kwargs), torch.is_tensor)
+        result = _RULES[func](*args, **kwargs) if func in _RULES else _computed(func, args, kwargs)
+        for each in tree.leaves(result, _is_lazy):
+            each.contents.is_view = func.is_view
+        return result
 
     def derived(self, reader: Reader, shape: Sequence[int]) -> "Lazy":
         return Lazy(reader, shape, self.dtype, self.device)
 
     def read_into(self, out: Tensor, indices: Indices) -> None:
         if out.numel():
-            self.reader(indices, out)
+            self.contents.reader(indices, out)
 
-    def read(self, indices: Indices | None = None, device: Any = "cpu") -> Tensor:
+    def read(self, indices: Indices | None = None, device: Device = "cpu") -> Tensor:
         """A new plain tensor with the values at `indices`, by default all."""
         indices = every_index(self.shape) if indices is None else indices
         out = torch.empty(list(map(len, indices)), dtype=self.dtype, device=device)
         self.read_into(out, indices)
         return out
 
-    def read_blocks(self, nbytes: int, device: Any = "cpu") -> Iterator[Tensor]:
+    def read_blocks(self, nbytes: int, device: Device = "cpu") -> Iterator[Tensor]:
         """All values in row-major order, at most `nbytes` at a time."""
         everything = every_index(self.shape)
         for block in blocks(self.shape, self.shape, nbytes // self.itemsize):
@@ -82,7 +101,7 @@ class Lazy(Tensor):
     def _assign_data(self, data: Tensor) -> None:
         new = as_lazy(data)
         Tensor.data.__set__(self, new)
-        self.reader = new.reader
+        self.contents = new.contents
 
     data = property(Tensor.detach, _assign_data)
 
@@ -140,11 +159,12 @@ def _replaced(items: Sequence[Any], dim: int, *new: Any) -> list[Any]:
 # Rules
 
 
-def _alias(x: Lazy, **_: Any) -> Lazy:
-    return x.derived(x.reader, x.shape)
+def _snapshot(x: Tensor, **_: Any) -> Any:
+    """The values that `x` has now, for a result that is read after `x` may have been written."""
+    return x.derived(x.contents.reader, x.shape) if isinstance(x, Lazy) else x.detach().clone()
 
 
-def _cast(x: Lazy, *, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Lazy:
+def _cast(x: Lazy, *, dtype: torch.dtype | None = None, device: Device | None = None, **_: Any) -> Lazy:
     dtype = dtype or x.dtype
 
     def read(indices: Indices, out: Tensor) -> None:
@@ -153,7 +173,7 @@ def _cast(x: Lazy, *, dtype: torch.dtype | None = None, device: Any = None, **_:
         else:  # the values are rounded twice
             copy(out, x.read(indices, _scratch_device(out)).to(dtype))
 
-    return Lazy(x.reader if dtype == x.dtype else read, x.shape, dtype, device or x.device)
+    return Lazy(x.contents.reader if dtype == x.dtype else read, x.shape, dtype, device or x.device)
 
 
 def _slice(x: Lazy, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Lazy:
@@ -177,12 +197,12 @@ def _select(x: Lazy, dim: int, index: int) -> Lazy:
 
 
 def _split_with_sizes(x: Lazy, sizes: Sequence[int], dim: int = 0) -> list[Lazy]:
-    torch.empty(x.shape, device="meta").split(sizes, dim)  # raises unless they add up
+    _blank(x).split(sizes, dim)  # raises unless they add up
     return [_slice(x, dim, *bounds) for bounds in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 def _split(x: Lazy, size: int, dim: int = 0) -> list[Lazy]:
-    return _split_with_sizes(x, [part.shape[dim] for part in torch.empty(x.shape, device="meta").split(size, dim)], dim)
+    return _split_with_sizes(x, [part.shape[dim] for part in _blank(x).split(size, dim)], dim)
 
 
 def _permute(x: Lazy, dims: Sequence[int]) -> Lazy:
@@ -224,7 +244,7 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Lazy:
 
 
 def _reshaping(func: OpOverload) -> Callable[..., Lazy]:
-    return lambda x, *args: _reshaped(x, func(torch.empty(x.shape, device="meta"), *args).shape)
+    return lambda x, *args: _reshaped(x, func(_blank(x), *args).shape)
 
 
 def _reshaped(x: Lazy, shape: Sequence[int]) -> Lazy:
@@ -278,10 +298,11 @@ def _new_zeros(x: Lazy, shape: Sequence[int], *, dtype: torch.dtype | None = Non
     return Lazy(lambda _, out: copy(out, torch.zeros(())), shape, dtype or x.dtype, x.device)
 
 
+_NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
 _RESHAPES = aten.view.default, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims
 _RULES: dict[OpOverload, Callable[..., Any]] = {
-    **dict.fromkeys((aten.alias.default, aten.detach.default, aten.clone.default), _alias),
     **{func: _reshaping(func) for func in _RESHAPES},
+    aten.clone.default: _snapshot,
     aten._to_copy.default: _cast,
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
@@ -298,41 +319,53 @@ _RULES: dict[OpOverload, Callable[..., Any]] = {
 }
 
 
-def _without_rule(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    schema, like = private.schema_of(func), tree.leaves((args, kwargs), _is_lazy)[0]
-
-    def call(function: Callable[[Any], Tensor], is_leaf: Callable[[Any], bool], device: str) -> Any:
-        given, named = tree.map_leaves(function, (args, kwargs), is_leaf)
-        return func(*given, **({**named, "device": device} if "device" in named else named))
-
-    def run(device: str = "cpu") -> Any:
-        if device == "meta":
-            for operand in tree.leaves((args, kwargs), _is_lazy):
-                operand.read(device=device)
-            return None
-        return call(Lazy.read, _is_lazy, device)
-
-    if schema.is_mutable and tree.leaves((args[0], kwargs.get("out")), _is_lazy):
+def _write(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    target = kwargs.get("out", args[0])
+    if not tree.leaves(target, _is_lazy):
+        return _run(func, args, kwargs)
+    if not _is_lazy(target) or target.contents.is_view or torch.Tag.inplace_view in func.tags:
         raise CheckpointError(
-            f"{func} writes to a weight of the shape {tuple(like.shape)} while it is still in its file. Build this "
-            "model with its own from_pretrained, and then shard it with hp.hf.plan."
+            f"{func} changes part of a weight, or its shape, while that is still in its file. Build this model with "
+            "its own from_pretrained, and then shard it with hp.hf.plan."
         )
-    needs_values = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
-    if schema.is_mutable or (needs_values.intersection(func.tags) and not _has_integer_indices(func, args)):
-        return run()
-    numbers = itertools.count()
+    written = _computed(func, *tree.map_leaves(_snapshot, (args, kwargs), torch.is_tensor))
+    target.contents.reader = as_lazy(written).contents.reader
+    return target
+
+
+def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree.map_leaves(Lazy.read, (args, kwargs), _is_lazy)
+    return func(*args, **_on("cpu", kwargs))
+
+
+def _on(device: Device, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**kwargs, "device": device} if "device" in kwargs else kwargs
+
+
+def _computed(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The call is put off, unless its result's shape depends on values, or it draws random numbers."""
+    if _NEEDS_VALUES.intersection(func.tags) and not _has_integer_indices(func, args):
+        return _run(func, args, kwargs)
+    operands, numbers = tree.leaves((args, kwargs), _is_lazy), itertools.count()
 
     def deferred(blank: Tensor) -> Lazy:
         number = next(numbers)
 
         def read(indices: Indices, out: Tensor) -> None:
-            if (results := run(_scratch_device(out))) is not None:
-                out.copy_(picked(tree.leaves(results, torch.is_tensor)[number], indices))
+            if out.is_meta:
+                for operand in operands:
+                    operand.read(device="meta")
+            else:
+                out.copy_(picked(tree.leaves(_run(func, args, kwargs), torch.is_tensor)[number], indices))
 
-        return Lazy(read, blank.shape, blank.dtype, like.device)
+        return Lazy(read, blank.shape, blank.dtype, operands[0].device)
 
-    blanks = call(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), torch.is_tensor, "meta")
-    return tree.map_leaves(deferred, blanks, torch.is_tensor)
+    blanks, named = tree.map_leaves(_blank, (args, kwargs), torch.is_tensor)
+    return tree.map_leaves(deferred, func(*blanks, **_on("meta", named)), torch.is_tensor)
+
+
+def _blank(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
 def _has_integer_indices(func: OpOverload, args: Sequence[Any]) -> bool:

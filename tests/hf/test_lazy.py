@@ -81,6 +81,20 @@ def test_comparing_and_assigning():
     assert repr(parameter) == "Lazy(size=(10, 12), dtype=torch.float64)"
 
 
+def test_a_write_reaches_the_parameter_but_not_earlier_results():
+    def steps(x):
+        parameter, row = torch.nn.Parameter(x, requires_grad=False), torch.ones(12)
+        before = parameter * row
+        parameter.data.copy_(row)
+        row.zero_()
+        parameter.data = parameter.data - before
+        parameter.mul_(2)
+        torch.manual_seed(0)
+        return before, parameter, parameter.clone().normal_()
+
+    torch.testing.assert_close([x.read() for x in steps(as_lazy(PLAIN))], steps(PLAIN.clone()), rtol=0, atol=0)
+
+
 def test_what_cannot_be_done_raises():
     with pytest.raises(CheckpointError, match="still in its file"):
         as_lazy(PLAIN)[0].zero_()
