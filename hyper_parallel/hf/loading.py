@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
@@ -20,7 +20,6 @@ from hyper_parallel.hf.progress import progress
 from hyper_parallel.hf.weights import indices_of, open_weights
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import DeviceMesh, Layout
-from hyper_parallel.tensor import DTensor
 from hyper_parallel.training.checkpoint import CheckpointError
 from hyper_parallel.training.checkpoint.errors import together
 from hyper_parallel.training.checkpoint.state import parts_of
@@ -33,6 +32,7 @@ Axes = str | Sequence[str] | None
 _PLACING = ("device_map", "device_mesh", "distributed_config", "tp_plan", "tp_size", "max_memory", "offload_folder")
 
 
+@torch.inference_mode(False)  # under which lazy tensors could have no views
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     mesh: DeviceMesh | Layout,
@@ -82,29 +82,44 @@ def from_pretrained(
 
 
 def _with_lazy_weights(op: str, model_class: Any, name: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> Any:
-    """What `from_pretrained` returns. What the files lack is drawn as on rank 0, whose seed others may not share."""
+    """What `from_pretrained` returns. If that fails on any rank, it does on all."""
     if placing := [key for key in _PLACING if kwargs.get(key) is not None]:
         raise LayoutError(f"{op} places the weights by the mesh, tp=, ep= and fully_shard=. Leave out {placing[0]}=.")
+    if not current_transport().has_peers:
+        raise LayoutError(f"{op} reads weights, and a dry run has none. Use from_config and hp.hf.plan there.")
     if kwargs.get("gguf_file") is not None:
         _refuse_quantized({"quant_method": "GGUF"})
-    own_state, loaded = torch.get_rng_state(), []
-    first_state = torch.tensor(together(op, lambda: None if current_transport().rank else own_state.tolist())[0]).byte()
+    loaded = []
 
     def load() -> None:
-        with (
-            torch.random.fork_rng([], enabled=not torch.equal(own_state, first_state)),
-            private.reading_weights(open_weights, _refuse_quantized),
-            private.without_progress_bars(),
-            _reporting_once(),
-        ):
-            torch.set_rng_state(first_state)
-            try:
-                loaded.append(model_class.from_pretrained(name, **kwargs))
-            except ValueError as error:  # as for a folder without a config, which only some ranks may meet
-                raise CheckpointError(str(error)) from error
+        if not os.path.isdir(name) and (os.path.isabs(name) or os.fspath(name).startswith(".")):
+            raise CheckpointError("That is no folder. Give one that has a config.json, or a name on Hugging Face.")
+        try:
+            loaded.append(model_class.from_pretrained(name, **kwargs))
+        except ValueError as error:
+            problem, _, supported = str(error).partition("\nModel type should be one of")
+            remedy = " Pass model_class=, such as transformers.AutoModel." if supported else ""
+            raise CheckpointError(problem + remedy) from error
 
-    together(op, load)
+    with (
+        _drawing_as_rank_0(op),
+        _reporting_once(),
+        private.reading_weights(open_weights, _refuse_quantized),
+        private.without_progress_bars(),
+    ):
+        together(op, load)
     return loaded[0]
+
+
+@contextlib.contextmanager
+def _drawing_as_rank_0(op: str) -> Iterator[None]:
+    """What the files lack is initialised on each rank, and a script that only loads a model has no cause to seed."""
+    own = torch.get_rng_state().numpy().tobytes().hex()
+    first = together(op, lambda: None if current_transport().rank else own)[0]
+    with torch.random.fork_rng([], enabled=own != first):
+        if own != first:
+            torch.set_rng_state(torch.frombuffer(bytearray.fromhex(first), dtype=torch.uint8))
+        yield
 
 
 def _refuse_quantized(config: Any) -> None:
@@ -148,12 +163,8 @@ def _take_weights(model: nn.Module) -> dict[str, Lazy]:
 def _fill(model: nn.Module, weights: Mapping[str, Lazy], title: str) -> None:
     with progress(title, sum(lazy.nbytes for lazy in weights.values())) as advance:
         for name, lazy in weights.items():
-            fill(model.get_parameter(name), lazy)
+            parameter = model.get_parameter(name)
+            for _, box, shard in parts_of(parameter):
+                lazy.read_into(shard.detach(), indices_of(box))
+            after_write(parameter)
             advance(lazy.nbytes)
-
-
-def fill(tensor: Tensor, lazy: Lazy) -> None:
-    for _, box, shard in parts_of(tensor):
-        lazy.read_into(shard.detach(), indices_of(box))
-    if isinstance(tensor, DTensor):
-        after_write(tensor)

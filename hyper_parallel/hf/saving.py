@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from hyper_parallel.frameworks.torch import FRAMEWORK
@@ -34,6 +35,7 @@ _WEIGHTS_FILE = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.safetensors(?:\.index(\.
 _WHY = Why("save_pretrained", "rank 0 writes the weights", asked=True)
 
 
+@torch.inference_mode(False)  # under which lazy tensors could have no views
 def save_pretrained(
     native: Callable[..., None], model: nn.Module, save_directory: str | os.PathLike[str], **options: Any
 ) -> None:

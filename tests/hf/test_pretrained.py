@@ -144,6 +144,7 @@ def test_a_pickle_with_both_names_of_a_tie(head, tmp_path):
     assert_same_model(model, AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
+@torch.inference_mode()
 def test_stored_buffers(tmp_path):
     config = transformers.ResNetConfig(embedding_size=3, hidden_sizes=[5], depths=[1], layer_type="basic")
     expected = transformers.ResNetModel(config)
@@ -200,7 +201,10 @@ def test_adapters_are_saved_and_merged(settings, stored, tmp_path):
 
 @pytest.mark.parametrize("class_name", ["AutoModelForCausalLM", "AutoPeftModelForCausalLM"])
 def test_a_folder_of_adapters(class_name, stored, tmp_path):
-    with_lora(AutoModelForCausalLM.from_pretrained(stored / "llama"), task_type="CAUSAL_LM").save_pretrained(tmp_path)
+    base = AutoModelForCausalLM.from_pretrained(stored / "llama")
+    trained = with_lora(base, task_type="CAUSAL_LM", modules_to_save=["norm"])
+    trained.base_model.model.model.norm.weight.data.normal_()
+    trained.save_pretrained(tmp_path)
     model_class = getattr(pytest.importorskip("peft"), class_name, AutoModelForCausalLM)
     expected = model_class.from_pretrained(tmp_path)
     model = hp.hf.from_pretrained(tmp_path, mesh_of(dp=2, tp=2), tp="tp", fully_shard="dp", model_class=model_class)
@@ -245,7 +249,17 @@ def test_bad_arguments(options, error, message, stored):
         hp.hf.from_pretrained(stored / "llama", mesh_of(tp=2), **options)
 
 
+def test_a_dry_run_reads_no_weights(stored):
+    with pytest.raises(hp.LayoutError, match="Use from_config"):
+        hp.dry_run(lambda mesh: hp.hf.from_pretrained(stored / "llama", mesh), print, {"tp": 2})
+
+
 def test_bad_folders(stored, tmp_path):
+    with pytest.raises(hp.CheckpointError, match="That is no folder"):
+        hp.hf.from_pretrained(tmp_path / "absent", mesh_of(tp=2))
+    transformers.ResNetConfig().save_pretrained(tmp_path)
+    with pytest.raises(hp.CheckpointError, match=r"ResNetConfig.* Pass model_class="):
+        hp.hf.from_pretrained(tmp_path, mesh_of(tp=2))
     shutil.copytree(stored / "llama", tmp_path, dirs_exist_ok=True)
     file, config = tmp_path / "model.safetensors", tmp_path / "config.json"
     file.write_bytes(file.read_bytes()[:-4])
