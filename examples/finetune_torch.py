@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 on a text file. The losses are the same on every mesh, and a run may resume on another.
+"""Fine-tunes distilgpt2 in a loop of its own. The losses are the same on every mesh, and a run may resume on another.
 
 python examples/finetune_torch.py --mesh tp=2 --stop 10 --save run                        # simulated
 hyper-parallel run -n 4 examples/finetune_torch.py --mesh dp=2,tp=2 --resume run          # four processes
@@ -18,24 +18,12 @@ from transformers.utils import cached_file
 import hyper_parallel as hp
 
 
-def plan_for(config):
-    """Whole heads stay together. GPT-2 keeps Q, K and V side by side in one matrix."""
-    head = config.n_embd // config.n_head
-    return {
-        "*.wte": hp.VocabParallel("tp"),
-        "*.c_attn": hp.ColumnParallel("tp", groups=3, unit=head),
-        "*.attn.c_proj": hp.RowParallel("tp", unit=head),
-        "*.c_fc": hp.ColumnParallel("tp"),
-        "*.mlp.c_proj": hp.RowParallel("tp"),
-    }
-
-
 def sharded_model(config, mesh, weights=None):
     """No rank ever holds the whole model. Without `weights` it starts from its own initialisers."""
     with torch.device("meta"):
         model = GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"
-    hp.fully_shard(model, mesh, "dp", plan=plan_for(config), initialize=weights is None)
+    hp.fully_shard(model, mesh, "dp", plan=hp.hf.plan(model, tp="tp"), initialize=weights is None)
     if weights is not None:
         hp.load(model.state_dict(), weights, allow_unread=["*.attn.bias"])
     return model.train()

@@ -21,7 +21,7 @@ from hyper_parallel.hf.weights import indices_of, open_weights
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import DeviceMesh, Layout
 from hyper_parallel.training.checkpoint import CheckpointError
-from hyper_parallel.training.checkpoint.errors import together
+from hyper_parallel.training.checkpoint.errors import listed, together
 from hyper_parallel.training.checkpoint.state import parts_of
 from hyper_parallel.training.fully_shard import apply
 from hyper_parallel.training.plans.resolve import Plan, mesh_of
@@ -79,6 +79,22 @@ def from_pretrained(
         apply.fully_shard(model, mesh, fully_shard, plan=plan, initialize=False, **precision)
     together(op, lambda: _fill(model, weights, f"Loading {name_or_folder}"))
     return loaded
+
+
+def reload(model: nn.Module, folder: str) -> None:
+    """Overwrite a sharded model's weights with those that its `save_pretrained` wrote, converting them as needed."""
+    op = f"Loading {folder}"
+    widest = max((each.dtype for each in model.parameters()), key=lambda dtype: dtype.itemsize)
+    saved, report = _with_lazy_weights(op, type(model), folder, {"dtype": widest, "output_loading_info": True})
+    weights, state = _take_weights(saved), saved.state_dict()
+    shapes = [{(name, tuple(value.shape)) for name, value in each.items()} for each in (state, model.state_dict())]
+    if differing := sorted({*report["missing_keys"], *(name for name, _ in shapes[0] ^ shapes[1])}):
+        raise CheckpointError(
+            f"{op} failed: it differs from the model in {listed(differing)}. Build the model as it was."
+        )
+    together(op, lambda: _fill(model, weights, op))
+    buffers = {name: buffer for name, buffer in saved.named_buffers() if name in state}
+    model.load_state_dict(buffers, strict=False)
 
 
 def _with_lazy_weights(op: str, model_class: Any, name: str | os.PathLike[str], kwargs: Mapping[str, Any]) -> Any:

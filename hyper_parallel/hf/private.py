@@ -1,15 +1,23 @@
 """All that `hp.hf` uses of transformers, PEFT and accelerate that is not their public API."""
 
+import abc
 import contextlib
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
+import torch
+import transformers
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState, PartialState
 from torch import Tensor, nn
 from transformers import PreTrainedModel, conversion_mapping, core_model_loading, modeling_utils
 from transformers.utils import logging
+
+from hyper_parallel.base import install_command
 
 
 def set_experts_implementation(experts: nn.Module, name: str) -> None:
@@ -102,3 +110,123 @@ def writing_weights(model: nn.Module, write: Callable[[Weights, str], None]) -> 
         if is_plain_model and model._hf_peft_config_loaded:  # it looks meta tensors up, by names that the model lacks
             stack.enter_context(_replaced(saver, "remove_tied_weights_from_state_dict", lambda tensors, _: tensors))
         yield
+
+
+def is_saved_converted(model: nn.Module) -> bool:
+    """Whether its files may have other names or shapes than its state dict."""
+    if not isinstance(model, PreTrainedModel):
+        return False
+    declared = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+    return bool(declared or getattr(model, "_weight_conversions", None))
+
+
+def unsaved_keys(model: nn.Module) -> list[str]:
+    return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+# Trainer
+
+
+def act_alone(args: "transformers.TrainingArguments", rank: int) -> None:
+    """Have `accelerate` wrap and gather nothing, whatever it made of the launcher, and let only rank 0 log and write.
+
+    `args` gets a state of its own, since the next `TrainingArguments` resets the one that `accelerate` shares.
+    """
+    AcceleratorState._reset_state()
+    shared = PartialState()
+    vars(shared).update(distributed_type=DistributedType.NO, backend=None, num_processes=1)
+    shared.process_index = shared.local_process_index = rank
+    args.distributed_state = copy.copy(shared)
+    args._n_gpu = min(args.n_gpu, 1)
+
+
+def set_devices(args: "transformers.TrainingArguments", device: torch.device, data_ranks: int) -> None:
+    """Set `args.device` and `args.world_size`."""
+    args._setup_devices = args.distributed_state.device = PartialState().device = device
+    args.distributed_state.num_processes = data_ranks
+    AcceleratorState()  # which copies the shared state again
+
+
+class TrainerSteps(abc.ABC):
+    """The private steps of `transformers.Trainer` that read or write a checkpoint, in terms of public ones."""
+
+    args: "transformers.TrainingArguments"
+    model: nn.Module
+    state: "transformers.TrainerState"
+
+    def __init_subclass__(cls) -> None:
+        steps = [name for name in vars(TrainerSteps) if name.startswith(("_save", "_load", "_run"))]
+        lacking = [name for name in steps if not hasattr(transformers.Trainer, name)]
+        if lacking:
+            raise ImportError(
+                f"The Trainer of transformers {transformers.__version__} has no {lacking[0]}, which hp.hf.Trainer "
+                f"replaces. Run {install_command('hf')} for a release that is supported."
+            )
+
+    @property
+    @abc.abstractmethod
+    def has_resumed_data(self) -> bool:
+        """Whether the training loader has loaded its place, and so skips nothing by reading."""
+
+    @abc.abstractmethod
+    def load_weights(self, folder: str) -> bool:
+        """Returns False to leave it to `transformers`."""
+
+    @abc.abstractmethod
+    def save_progress(self, folder: str) -> None: ...
+
+    @abc.abstractmethod
+    def load_progress(self, folder: str, load_whole: Callable[[str], None]) -> None:
+        """`load_whole` reads the optimizer and the schedule as the plain `Trainer` wrote them."""
+
+    @property
+    def _native(self) -> Any:
+        return super()
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not self.load_weights(resume_from_checkpoint):
+            self._native._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not self.load_weights(self.state.best_model_checkpoint):
+            self._native._load_best_model()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self.save_progress(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        self.load_progress(checkpoint, self._native._load_optimizer_and_scheduler)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if self.args.should_save:
+            with self._with_one_random_state():
+                self._native._save_rng_state(output_dir)
+
+    def _run_epoch(self, **given: Any) -> None:
+        """A loader that resumes from its own state draws just what it would have, so the generators come first."""
+        if self.has_resumed_data and given["epoch"] == given["epochs_trained"]:
+            with self._with_one_random_state():
+                self._native._load_rng_state(given["resume_from_checkpoint"])
+        self._native._run_epoch(**given)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if not self.has_resumed_data:
+            with self._with_one_random_state():
+                self._native._load_rng_state(checkpoint)
+
+    @contextlib.contextmanager
+    def _with_one_random_state(self) -> Iterator[None]:
+        """All ranks draw alike, so they share the file of one device, on any mesh."""
+        state = self.args.distributed_state
+        ranks, state.num_processes = state.num_processes, 1
+        try:
+            yield
+        finally:
+            state.num_processes = ranks
+
+
+def resume_loaders_by(kind: type, resume: Callable[[Any, int], Any]) -> None:
+    """Have `Trainer` skip the first batches of a loader of this `kind` by `resume`. Early releases have no hook."""
+    module = sys.modules[transformers.Trainer.__module__]
+    module.skip_first_batches = functools.singledispatch(module.skip_first_batches)  # type: ignore[attr-defined]
+    module.skip_first_batches.register(kind, resume)

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from hyper_parallel.base import install_command
+from hyper_parallel.base.imports import when_imported
 from hyper_parallel.launch import settings
+from hyper_parallel.launch.accelerate import hide_mpi
 from hyper_parallel.launch.faults import FAULTS, time_limit
 from hyper_parallel.launch.launchers import Launcher, find_launcher, find_process_group, tell_mindspore
 from hyper_parallel.layout import set_process_rank_source
@@ -112,11 +114,12 @@ def _check_same_job(launcher: Launcher, transport: Transport) -> None:
 
 
 def _watch_from_the_start() -> None:
-    """A rank may fail before it makes a mesh, while the others already wait for it."""
+    """Before it makes a mesh, a rank may fail while the others already wait for it, or may set up `accelerate`."""
     launcher = find_launcher()
     if launcher is not None:
         FAULTS.watch(launcher.rank)
         tell_mindspore(launcher)
+        when_imported("accelerate.state", hide_mpi)
 
 
 set_process_rank_source(lambda: current_transport().rank)

@@ -15,6 +15,7 @@ from hyper_parallel.frameworks.torch.private import is_profiling
 from hyper_parallel.frameworks.torch.swapping import intercept_swaps
 from hyper_parallel.frameworks.torch.sync_batch_norm import intercept_sync_batch_norm
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK
+from hyper_parallel.frameworks.torch.wrappers import guard_wrappers
 from hyper_parallel.tensor.trace import Profiler, profilers
 
 import_all(f"{__name__}.adapters")
@@ -29,5 +30,6 @@ intercept_matrix_optimizers()
 follow_backward_threads()
 exempt_from_compilation()
 profilers.append(Profiler(is_profiling, record_function))
+guard_wrappers()
 
 __all__ = ["FRAMEWORK"]

@@ -1,0 +1,23 @@
+import importlib
+import sys
+
+import pytest
+
+from hyper_parallel.base.imports import when_imported
+
+
+def test_actions_run_once_the_module_is_complete(tmp_path, monkeypatch):
+    (tmp_path / "watched.py").write_text("import json\nvalue = 3\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    seen = []
+    when_imported("watched", lambda module: seen.append(("first", module.value)))
+    when_imported("watched", lambda module: seen.append(("second", module.value)))
+    when_imported("absent", seen.append)
+    assert importlib.util.find_spec("watched").origin.endswith("watched.py") and not seen
+    importlib.import_module("watched")
+    when_imported("watched", lambda module: seen.append(("late", module.value)))
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("absent")
+    del sys.modules["watched"]
+    assert seen == [("first", 3), ("second", 3), ("late", 3)]
