@@ -18,8 +18,8 @@ _HEADS = -3
 class Attention(FactorOp):
     """``attention(query, key, value, mask, is_causal, scale, grouped)``: batch, heads and queries may be split.
 
-    Keys are needed whole, so sequence shards become head shards through an all-to-all. Grouped key heads are either
-    whole, and each rank picks those of its queries, or split so that each group of query heads stays with its own.
+    Keys are needed whole, so sequence shards become head shards through an all-to-all. Grouped key heads are whole,
+    and each rank picks those of its queries, or split so that each group of query heads lies on ranks with its own.
     A further tensor after these arguments, such as a bias of the scores, is sharded as the mask is.
     """
 
@@ -40,6 +40,8 @@ class Attention(FactorOp):
 
     def infer_layout(self, cache_values: Call) -> InferResult:
         grouping = self._grouping(cache_values)
+        if grouping and _shares_key_heads(cache_values):
+            return super().infer_layout(_with_whole_keys(cache_values))
         if grouping and cache_values[1].splits[_HEADS].axes:
             return infer_by_groups(self, cache_values, grouping)
         return super().infer_layout(cache_values)
@@ -55,9 +57,9 @@ class Attention(FactorOp):
         kernel = super().get_expand_impl(func, infer_result, cache_values) or func
         if is_causal and query.splits[-2].axes:
             kernel = _causal_from(query.xp, kernel, query.layout.local_indices(-2), key.shape[-2])
-        if self._grouping(cache_values) and query.splits[_HEADS].axes and not key.splits[_HEADS].axes:
-            width = query.shape[_HEADS] // key.shape[_HEADS]
-            kernel = _with_key_heads(query.xp, kernel, query.layout.local_indices(_HEADS) // width)
+        if self._grouping(cache_values) and query.splits[_HEADS].axes != key.splits[_HEADS].axes:
+            needed = query.layout.local_indices(_HEADS) // (query.shape[_HEADS] // key.shape[_HEADS])
+            kernel = _with_key_heads(query.xp, kernel, np.searchsorted(key.layout.local_indices(_HEADS), needed))
         return kernel
 
     def _grouping(self, call: Call) -> Grouping | None:
@@ -75,6 +77,20 @@ class Attention(FactorOp):
             if mask.ndim > 2 and mask.shape[_HEADS] not in (1, queries):
                 raise ArgumentError(f"{self.op_name} needs a mask for 1 or {queries} heads, but got {mask.shape}.")
         return Grouping(keys, dims, max(map(len, shapes)) + _HEADS, queries)
+
+
+def _shares_key_heads(call: Call) -> bool:
+    """Whether key heads are split, and the queries of each are split further among the ranks that hold it."""
+    queries, keys, values = (tensor.splits[_HEADS] for tensor in call.tensors[:3])
+    further = [digit for axis in queries.axes for digit in axis.minus(keys.axes)]
+    within = Split.chunked(queries.size // keys.size, further)
+    return bool(keys.axes and further) and keys == values and queries == Split.of(keys.factors + within.factors)
+
+
+def _with_whole_keys(call: Call) -> Call:
+    query, key, value, *masks = call.tensors
+    whole = (x.with_layout(x.layout.with_dims({x.ndim + _HEADS: Split.whole(x.shape[_HEADS])})) for x in (key, value))
+    return call.with_tensors([query, *whole, *masks])
 
 
 def _causal_from(xp: Framework, kernel: Kernel, positions: np.ndarray, length: int) -> Kernel:

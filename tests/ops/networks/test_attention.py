@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
+from hyper_parallel.layout import Split, entry_of
 from tests.support.borrowed import against_torch
 from tests.support.frameworks import F, Tensors, floats, integers, ms, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
@@ -98,6 +99,17 @@ def test_these_layouts_move_nothing(heads, layouts):
     result, traced = run(operands(*heads), layouts, is_causal=True, enable_gqa=True)
     assert traced.bytes == 0
     assert result.layout == layouts[0].with_shape(result.shape)
+
+
+@pytest.mark.parametrize("heads", [8, 6, 4])
+def test_ranks_that_share_a_key_head_split_its_queries(heads):
+    line = hp.Layout((4,), ("tp",))
+    across, within = line.mesh.axes_named("tp")[0].divided(2)
+    keys = Split.chunked(2, [across])
+    splits = Split.of(keys.factors + Split.chunked(heads // 2, [within]).factors), keys, keys
+    layouts = [line(None, entry_of(split), None, None) for split in splits]
+    result, traced = run(operands(heads, 2), layouts, is_causal=True, enable_gqa=True)
+    assert (traced.bytes, result.layout) == (0, layouts[0].with_shape(result.shape))
 
 
 def test_only_the_query_head_that_strays_from_its_group_moves():
