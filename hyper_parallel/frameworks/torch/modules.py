@@ -21,7 +21,7 @@ from hyper_parallel.frameworks.torch.hollow import Hollow
 from hyper_parallel.frameworks.torch.private import version_of
 from hyper_parallel.frameworks.torch.swapping import swap_objects
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK, IDENTITY
-from hyper_parallel.tensor import DTensor
+from hyper_parallel.tensor import DTensor, Why, settled
 
 
 class TorchModules(Modules):
@@ -227,6 +227,17 @@ def _buffer_assigned(module: nn.Module, name: str, buffer: Array | None) -> Arra
     return None if plan is None or buffer is None else plan.placed_buffer(name, buffer)
 
 
+def _data_assigned(parameter: nn.Parameter, data: Array) -> None:
+    """A plain parameter becomes distributed with its new data. PyTorch would leave it with no memory, and crash."""
+    if isinstance(data, DTensor) and not isinstance(parameter, DTensor):
+        data = settled(data.detach(), Why("data", "a parameter holds no pending reduction", asked=True))
+        new = MODULES.successor(parameter, data)
+        MODULES.inherit(parameter, new)
+        swap_objects(parameter, new)
+    else:
+        torch.Tensor.data.__set__(parameter, data)
+
+
 def _child_assigned(module: nn.Module, name: str, child: nn.Module | None) -> None:
     MODULES.child_assigned(private.children_of(module).get(name), child)
 
@@ -234,6 +245,7 @@ def _child_assigned(module: nn.Module, name: str, child: nn.Module | None) -> No
 nn.modules.module.register_module_parameter_registration_hook(_parameter_assigned)
 nn.modules.module.register_module_buffer_registration_hook(_buffer_assigned)
 nn.modules.module.register_module_module_registration_hook(_child_assigned)
+nn.Parameter.data = property(torch.Tensor.data.__get__, _data_assigned)
 register_optimizer_step_pre_hook(_refuse_superseded)
 private.intercept_recomputation(lambda recompute: keeping_history(in_current_scopes(recompute)))
 MODULES = TorchModules()

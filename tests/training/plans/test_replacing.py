@@ -214,3 +214,13 @@ def test_replacements_on_processes():
         model, reference = hp.shard_module(network(), mesh, PLAN), network(2, seed=1)  # one rank has no rows
         replace(model, reference[0].weight.detach().clone())
         assert_as_if_sharded_now(model, reference, hp.shard_module, mesh)
+
+
+def test_a_plain_parameter_becomes_distributed_with_its_data():
+    parameter = torch.nn.Parameter(torch.zeros(3, 2))
+    parameter.note = "kept"
+    row = hp.distribute_tensor(torch.ones(3, 4), hp.Layout((2,), ("x",))(None, "x"))
+    parameter.data = row @ torch.ones(4, 2)
+    (parameter * parameter).sum().backward()
+    assert (parameter.note, parameter.layout.pending) == ("kept", ())
+    assert parameter.grad.full_tensor().tolist() == [[8.0, 8.0]] * 3
