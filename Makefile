@@ -36,8 +36,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-conformance: $(VENV)/.dev  ## Compare all of PyTorch's OpInfo database with one device
+conformance: $(VENV)/.dev  ## Compare all of PyTorch's OpInfo database, and the language models of transformers, with one device
 	$(BIN)/python -m tests.conformance.opinfo
+	$(BIN)/python -m tests.conformance.causal_lms
 
 bench: $(VENV)/.dev  ## Measure against DTensor and hand-written code; ARGS="--write" updates docs/performance.md
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -52,7 +52,7 @@ def _check_sizes(kind: str, settings: JsonObject) -> None:
         if value is None and _is_set_otherwise(kind, settings, name, fields[name].default):
             continue
         if not isinstance(value, list) and (type(value) is not int or value < 1):
-            found = "missing" if value is None else repr(value)
+            found = repr(value) if name in settings or common in settings else "missing"
             raise ValueError(f"A {kind} configuration needs a positive whole number as {name}, but it is {found}.")
 
 

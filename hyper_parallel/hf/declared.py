@@ -95,25 +95,31 @@ def is_in_block(path: str) -> bool:
     return generic(path) != path
 
 
-def derived_roles(layers: Layers) -> dict[str, Role]:
-    """Roles for the linear layers in the blocks of a model that declares none.
+def derived_roles(layers: Layers, declared: Collection[str]) -> dict[str, Role]:
+    """Roles for the linear layers of those modules in a model's blocks that its own plan is silent on.
 
-    Among the linear layers of one module, a run that reads the same features and the next one, which gives those
-    features back, are attention or an MLP: columns and a row. Any other is split by columns and gathered.
+    Attention and MLPs become columns and a row. If nothing is declared, any other layer is split and gathered.
     """
-    roles = {}
+    roles: dict[str, Role] = {}
+    declares_blocks = any(map(is_in_block, declared))
     linear = [path for path, layer in layers.items() if is_linear(layer) and is_in_block(path)]
     for parent, paths in siblings(linear).items():
-        roles |= dict.fromkeys(paths, Role.FUSED)
-        width, _ = features(layers[paths[0]])
-        rows = [path for path in paths[1:] if features(layers[path])[1] == width and not _is_qkv(path)]
-        mixes_features = any(isinstance(child, nn.Conv1d) for child in layers[parent].children())
-        if rows and not mixes_features:
-            columns = [path for path in paths if path != rows[-1] and features(layers[path])[0] == width]
-            is_fused = len(columns) == 1 and not columns[0].endswith("query_key_value")  # which is stored by head
-            roles |= dict.fromkeys(columns, Role.FUSED if is_fused else Role.COLUMN) | {rows[-1]: Role.ROW}
+        if not any(path in declared for path in (parent, *paths)):
+            paired = _columns_and_row(layers[parent], {path: features(layers[path]) for path in paths})
+            roles |= paired or ({} if declares_blocks else dict.fromkeys(paths, Role.FUSED))
     return roles
 
 
-def _is_qkv(path: str) -> bool:
-    return path.rpartition(".")[2].startswith(("q", "k", "v"))
+def _columns_and_row(module: nn.Module, sizes: Mapping[str, tuple[int, int]]) -> dict[str, Role]:
+    """Those that read the module's features are columns, if a later one gives these features back."""
+    names = {path: path.rpartition(".")[2] for path in sizes}
+    first, *later = sizes
+    width = sizes[first][0]
+    rows = [path for path in later if sizes[path][1] == width and not names[path].startswith(("q", "k", "v"))]
+    if not rows or any(isinstance(child, nn.Conv1d) for child in module.children()):  # which has all the channels
+        return {}
+    # Latent attention projects in two steps, of which the second makes the heads.
+    columns = [path for path in sizes if path != rows[-1] and (sizes[path][0] == width or "_b_proj" in names[path])]
+    columns = [path for path in columns if "_a_proj" not in names[path]]
+    is_fused = len(columns) == 1 and names[columns[0]] != "query_key_value"  # which is stored head by head
+    return dict.fromkeys(columns, Role.FUSED if is_fused else Role.COLUMN) | {rows[-1]: Role.ROW}

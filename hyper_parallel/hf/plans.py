@@ -82,8 +82,7 @@ def _unwrapped(model: nn.Module) -> Layers:
 
 def _tensor_parallel_roles(layers: Layers) -> dict[str, Role]:
     roles = declared_roles(layers, "tp")
-    if not any(map(is_in_block, roles)):
-        roles |= derived_roles(layers)
+    roles |= derived_roles(layers, roles)
     if not any(map(is_in_block, roles)):
         raise LayoutError(
             f"{type(layers['']).__name__} declares no base_model_tp_plan, and has no list of blocks with linear layers "
@@ -182,9 +181,11 @@ def _fused_style(outputs: int, inner: int | None, heads: _Heads | None, tp: Axes
 def _vocabulary_styles(layers: Layers, roles: Mapping[str, Role], tp: Axes) -> dict[str, Style]:
     """The logits stay split, since the loss and sampling need no rank to hold them all."""
     model = layers[""]
-    ends = [_weight_of(model.get_input_embeddings()), _weight_of(model.get_output_embeddings())]
+    table, head = _weight_of(model.get_input_embeddings()), _weight_of(model.get_output_embeddings())
+    embeddings = [layer.weight for layer in layers.values() if isinstance(layer, nn.Embedding)]
+    ends = [each for each in embeddings if table is not None and len(each) == len(table)]  # some have several
     styles: dict[str, Style] = {}
-    for weight in (weight for weight in ends if weight is not None):
+    for weight in ends if head is None else [*ends, head]:
         tied = [path for path, layer in layers.items() if _weight_of(layer) is weight]
         tables = [path for path in tied if isinstance(layers[path], nn.Embedding)]
         if all(roles.get(path, Role.ROW) is Role.ROW for path in tables):

@@ -1,7 +1,7 @@
 """The styles that plans for `transformers` need beyond column, row and vocabulary."""
 
 import functools
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from torch import Tensor, nn
 
@@ -39,6 +39,8 @@ class _GroupedHeads(MatrixStyle):
     _: KW_ONLY
     heads: int
     key_heads: int
+    groups: int = field(default=1, init=False, repr=False)
+    unit: int = field(default=1, init=False, repr=False)
 
     def _entry(self, size: int, mesh: DeviceMesh) -> WrittenEntry:
         axes = mesh.axes_named(self.axis)

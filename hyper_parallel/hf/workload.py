@@ -5,6 +5,7 @@ import dataclasses
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.initialization import no_init_weights
 
 from hyper_parallel.hf.plans import plan
 from hyper_parallel.layout import DeviceMesh, Layout
@@ -26,7 +27,11 @@ class Workload:
     recompute: bool = False
 
     def build(self, mesh: DeviceMesh) -> tuple[PreTrainedModel, torch.optim.Optimizer | None, DeviceMesh]:
-        model = AutoModelForCausalLM.from_config(self.config, dtype=getattr(torch, self.dtype))
+        with no_init_weights():  # some initialisers draw until their values are in range, which a dry run cannot tell
+            model = AutoModelForCausalLM.from_config(self.config, dtype=getattr(torch, self.dtype))
+        model.tie_weights()
+        for parameter in model.parameters():
+            nn.init.zeros_(parameter)
         self._check_positions(model)
         model.train(not self.inference)
         model.loss_type = "ForCausalLM"  # which GPT-2 would otherwise fall back to with a warning

@@ -89,7 +89,9 @@ class ModulePlan:
             plan.set_up(new, setup)
 
     def _extend_to(self, wrapper: Module) -> None:
-        """Split the tensors of a LoRA layer that has been put around this plan's module."""
+        """Set up a layer of PEFT that has been put around this plan's module, and split its LoRA tensors."""
+        for setup in self.setups:
+            plan_of(self.modules, wrapper).set_up(wrapper, setup)
         if self.weight is None:
             return
         name = self.tensors["weight"].name.rpartition(".")[0]

@@ -22,9 +22,13 @@ _FEATURES = {
 """For the tensors under each child of a wrapper: which features of the layer they have, and along which dim."""
 
 
+def _is_of_peft(module: Module) -> bool:
+    return any(base.__module__.startswith("peft.") for base in type(module).__mro__)
+
+
 def wrapped_by(modules: Modules, module: Module) -> dict[str, Module]:
     """The layers that `module` stands in for, by their paths from it. An ordinary module has none."""
-    children = modules.children(module)
+    children = modules.children(module) if _is_of_peft(module) else {}
     inner = {name: children[name] for name in _INNER if children.get(name) is not None}
     if inner and _COPIES in children:
         inner |= {joined(_COPIES, name): copy for name, copy in modules.children(children[_COPIES]).items()}
@@ -33,7 +37,7 @@ def wrapped_by(modules: Modules, module: Module) -> dict[str, Module]:
 
 def original_paths(modules: Modules, model: Module) -> dict[str, str]:
     """By the path of each module, the one that it had before any wrapping. A wrapper has that of its layer."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = model.get_base_model() if _is_of_peft(model) and hasattr(model, "get_base_model") else model
     start = next((path for path, module in modules.walk(model) if module is base), "")
 
     def visit(module: Module, path: str, original: str) -> Iterator[tuple[str, str]]:

@@ -182,3 +182,11 @@ def test_processes_that_built_different_models_are_told():
         hp.shard_module(model, mesh, STYLES)
     logits = hp.shard_module(torch_model(), mesh, STYLES)(torch.tensor(IDS))
     torch.testing.assert_close(logits.full_tensor(), torch_model()(torch.tensor(IDS)))
+
+
+def test_an_exact_name_is_looked_up_and_not_compared_with_every_other(monkeypatch):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+    monkeypatch.delattr("fnmatch.fnmatchcase")
+    hp.shard_module(model, hp.Layout((2,), ("tp",)), {"0": hp.RowParallel("tp"), "1.weight": ("tp", None)})
+    monkeypatch.undo()
+    assert [tuple(layer.weight.shards[0].shape) for layer in model] == [(2, 1), (1, 2), (2, 2)]
