@@ -19,8 +19,8 @@ def main(arguments: list[str]) -> None:
     os.set_inheritable(socket, False)
     threading.Thread(target=_end_job_on_close, args=(socket,), daemon=True).start()
     # MindSpore's get_rank and get_group_size read these, perhaps before the program imports the package.
-    os.environ.update(RANK_ID=os.environ["PMI_RANK"], RANK_SIZE=os.environ["PMI_SIZE"])
-    status = subprocess.call(arguments[3:], stdout=stdout, stderr=stderr, close_fds=False)
+    env = {**os.environ, "RANK_ID": os.environ["PMI_RANK"], "RANK_SIZE": os.environ["PMI_SIZE"]}
+    status = subprocess.call(arguments[3:], env=env, stdout=stdout, stderr=stderr, close_fds=False)
     os.write(socket, f"{os.environ['PMI_RANK']} {status}\n".encode())
 
 

@@ -208,7 +208,9 @@ def test_a_monitor_reports_its_rank_and_ends_the_job_when_the_launcher_is_gone(m
     monkeypatch.setattr(os, "killpg", lambda *_: killed.set())
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setenv("PMI_RANK", "5")
-    monkeypatch.setattr(sys, "argv", ["monitor", str(theirs.fileno()), "1", "2", "sh", "-c", "exit 3"])
+    monkeypatch.setenv("PMI_SIZE", "8")
+    command = ["sh", "-c", "exit $((RANK_SIZE - RANK_ID))"]
+    monkeypatch.setattr(sys, "argv", ["monitor", str(theirs.fileno()), "1", "2", *command])
     try:
         runpy.run_module("hyper_parallel.launch.rank_monitor", run_name="__main__")
         assert ours.recv(100) == b"5 3\n" and not killed.is_set()

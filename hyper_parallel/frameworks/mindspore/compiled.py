@@ -121,6 +121,8 @@ def _trace_end(original: Original, *args: Any, **kwargs: Any) -> object:
 def install() -> None:
     private.on_compiler_visit(MindSporeDTensor, _sightings.note)
     private.around("jit call", _jit_call)
+    # Uncompiled, nn.Adam would log for each parameter in each step that MindSpore's own code makes a deprecated call.
+    private.around("python type", lambda _, obj: private.dtype_of_python_type(obj))
     private.around("jit compile", _jit_compile)
     private.around("cell compile", _cell_compile)
     private.around("bytecode begin", _bytecode_begin)

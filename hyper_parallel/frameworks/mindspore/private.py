@@ -84,6 +84,7 @@ as_strided = ms.ops.auto_generate.as_strided
 with_ids = _composite._combine_with_ids
 set_dataset_seed = _dataset_config.set_seed  # the public one also seeds Python and NumPy
 checkpoint_path: Callable[[object, str, str], str] = _serialization._check_save_obj_and_ckpt_file_name
+dtype_of_python_type: Callable[[type], ms.Type] = ms.dtype._pytype_to_dtype
 train_unsunk, evaluate_unsunk = Model._train_process, Model._eval_process
 
 
@@ -311,6 +312,7 @@ SEAMS = {
             ("sink evaluation", Model, "_eval_dataset_sink_process", Model.eval),
         )
     },
+    "python type": Seam(ms.dtype, "pytype_to_dtype", lambda: ms.dtype._get_py_obj_dtype(1.0)),
     "get_loss": Seam(nn.LossBase, "get_loss", lambda: looked_up(nn.MSELoss.construct, "get_loss", nn.MSELoss)),
     **{name: Seam(ops, name, functools.partial(getattr, ops, name)) for name in LOSSES},
 }

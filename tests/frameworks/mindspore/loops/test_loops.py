@@ -185,6 +185,14 @@ def test_a_step_that_would_reduce_gradients_again_raises():
         step(*batch(True))
 
 
+def test_a_step_of_adam_logs_nothing():
+    net = network(SHARDINGS["shard_module"])
+    step = nn.TrainOneStepCell(with_loss(net), nn.Adam(net.trainable_params()))
+    with mock.patch("mindspore.log.warning") as warning:
+        step(*batch(True))
+    warning.assert_not_called()
+
+
 def test_a_recording_serves_only_its_own_inputs_and_only_weights():
     def run(shard):
         net, (x, _) = network(shard), batch(shard)
