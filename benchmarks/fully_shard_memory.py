@@ -1,6 +1,6 @@
 """The memory of training with `fully_shard` on four real processes, against one device and PyTorch's own.
 
-    python benchmarks/fully_shard_memory.py [--layers 8] [--width 768]
+    python benchmarks/fully_shard_memory.py [--layers 8] [--width 768] [--bfloat16]
 
 Each contestant is a job of its own, which declares a transformer on the meta device and takes two AdamW steps. The
 peak is the kernel's count of resident memory (so Linux only), above what the process held before the model was made.
@@ -24,6 +24,8 @@ from hyper_parallel.launch.local_job import launch
 
 RANKS, VOCABULARY, LENGTH = 4, 8192, 64
 STATE_BOUND, PEAK_BOUND, TOLERANCE = 0.30, 1.25, 1e-3
+MIXED_PEAK_BOUND, MIXED_TOLERANCE = 1.0, 2e-2
+MIXED_LENGTH = 2  # most CPUs emulate bfloat16, a hundred times slower
 CONTESTANTS = {"one device": 1, "PyTorch's fully_shard": RANKS, "hp.fully_shard": RANKS}
 
 
@@ -52,17 +54,18 @@ def filled(model, place=lambda whole, parameter: whole):
     return model
 
 
-def prepare(name: str, folder: str):
+def prepare(name: str, folder: str, is_mixed: bool):
     """How this contestant shards a model, and its batch, which has one sequence for each rank."""
     import torch
 
-    batch = torch.arange(RANKS * LENGTH).reshape(RANKS, LENGTH)
+    batch = torch.arange(RANKS * (MIXED_LENGTH if is_mixed else LENGTH)).reshape(RANKS, -1)
+    types = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32} if is_mixed else {}
     if name == "one device":
         return lambda model: filled(model.to_empty(device="cpu")), batch
     mesh = hp.init_device_mesh("cpu", (RANKS,), mesh_dim_names=("dp",))
     if name == "hp.fully_shard":
         rows = hp.distribute_tensor(batch, mesh, [hp.Shard(0)])
-        return lambda model: filled(hp.fully_shard(model, mesh, initialize=False)), rows
+        return lambda model: filled(hp.fully_shard(model, mesh, initialize=False, **types)), rows
 
     from torch.distributed import fsdp, init_process_group
     from torch.distributed.device_mesh import init_device_mesh
@@ -79,7 +82,7 @@ def prepare(name: str, folder: str):
 
     def shard(model):
         for module in (*model, model):
-            fsdp.fully_shard(module, mesh=native_mesh)
+            fsdp.fully_shard(module, mesh=native_mesh, mp_policy=fsdp.MixedPrecisionPolicy(**types))
         return filled(model.to_empty(device="cpu"), place)
 
     return shard, batch[rank : rank + 1]
@@ -96,7 +99,7 @@ def train(model, batch) -> dict:
     optimizer, losses = torch.optim.AdamW(model.parameters(), foreach=False), []
     for _ in range(2):
         optimizer.zero_grad()
-        loss = model(batch).square().mean()
+        loss = model(batch).float().square().mean()
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
@@ -110,7 +113,7 @@ def train(model, batch) -> dict:
 
 
 def measure(arguments: argparse.Namespace) -> None:
-    shard, batch = prepare(arguments.contestant, arguments.folder)
+    shard, batch = prepare(arguments.contestant, arguments.folder, arguments.bfloat16)
     train(shard(declared(1, 8)), batch)  # imports and connections are no part of the model's memory
     Path("/proc/self/clear_refs").write_text("5")  # restarts the count of the peak
     before = resident("VmRSS")
@@ -118,11 +121,11 @@ def measure(arguments: argparse.Namespace) -> None:
     Path(arguments.folder, f"{os.getpid()}.json").write_text(json.dumps(row | {"peak": row["peak"] - before}))
 
 
-def launched(name: str) -> tuple[float, float, np.ndarray]:
+def launched(name: str, options: list[str]) -> tuple[float, float, np.ndarray]:
     """The state and the peak in MiB, on the ranks that have most, and the whole job's losses and gradient norms."""
     with tempfile.TemporaryDirectory() as folder:
         env = {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}  # else freed memory is reused unseen
-        launch(CONTESTANTS[name], [*sys.argv, "--contestant", name, "--folder", folder], env=env)
+        launch(CONTESTANTS[name], [__file__, *options, "--contestant", name, "--folder", folder], env=env)
         rows = [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
     state, peak, losses, squares = (np.array([row[key] for row in rows]) for key in rows[0])
     return state.max() / 2**20, peak.max() / 2**20, np.concatenate([losses.mean(0), np.sqrt(squares.sum(0))])
@@ -132,6 +135,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--width", type=int, default=768)
+    parser.add_argument("--bfloat16", action="store_true", help="gather and compute in bfloat16, and sum in float32")
     parser.add_argument("--contestant", choices=CONTESTANTS, help=argparse.SUPPRESS)
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -140,17 +144,18 @@ def main() -> int:
         return 0
     print(f"{'':<24}{'state, MiB':>12}{'peak, MiB':>12}{'relative error':>16}")
     figures, errors = [], []
+    tolerance, peak_bound = (MIXED_TOLERANCE, MIXED_PEAK_BOUND) if arguments.bfloat16 else (TOLERANCE, PEAK_BOUND)
     for name in CONTESTANTS:
-        figures.append(launched(name))
+        figures.append(launched(name, sys.argv[1:]))
         state, peak, result = figures[-1]
         errors.append(np.abs(result / figures[0][2] - 1).max())
         print(f"{name:<24}{state:>12.1f}{peak:>12.1f}{errors[-1]:>16.1e}", flush=True)
-    if not all(error <= TOLERANCE for error in errors):
-        sys.exit(f"The losses or gradients differ from one device's by more than {TOLERANCE}, so the figures are void.")
+    if not all(error <= tolerance for error in errors):
+        sys.exit(f"The losses or gradients differ from one device's by more than {tolerance}, so the figures are void.")
     (whole, _, _), (_, native_peak, _), (state, peak, _) = figures
     print(f"The state is {state / whole:.1%} of one device's, and the bound is {STATE_BOUND:.0%}.")
-    print(f"The peak is {peak / native_peak:.2f} times PyTorch's, and the bound is {PEAK_BOUND}.")
-    return int(state > STATE_BOUND * whole or peak > PEAK_BOUND * native_peak)
+    print(f"The peak is {peak / native_peak:.2f} times PyTorch's, and the bound is {peak_bound}.")
+    return int(state > STATE_BOUND * whole or peak > peak_bound * native_peak)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from hyper_parallel.base import tree
 from hyper_parallel.base.callers import InheritedVar
@@ -39,6 +39,14 @@ def in_current_scopes(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return call if needed else function
+
+
+class CastObserver(Protocol):
+    """Hears of the plain tensors that are copied into another type, and of writes that no version counter may show."""
+
+    def note_cast(self, source: Array, result: Array) -> None: ...
+
+    def note_write(self, x: Array) -> None: ...
 
 
 class Slot(NamedTuple):
@@ -114,12 +122,20 @@ class Modules(abc.ABC):
         """A block with gradients on, in a framework whose layers can turn them on for themselves."""
         return contextlib.nullcontext()
 
+    def can_hook_saving(self) -> bool:
+        """Whether all derivatives stay right if `saving` hooks hand back tensors without their history."""
+        return True
+
     @abc.abstractmethod
     def saving(self, hooks: SavingHooks) -> contextlib.AbstractContextManager[object]: ...
 
     @abc.abstractmethod
     def saving_hooks(self) -> SavingHooks | None:
         """The hooks that are in force."""
+
+    @abc.abstractmethod
+    def noting_casts(self, observer: CastObserver) -> contextlib.AbstractContextManager[object]:
+        """A block in which `observer` hears of the casts that the framework's automatic mixed precision makes."""
 
     @abc.abstractmethod
     def is_recomputed(self, module: Module) -> bool:

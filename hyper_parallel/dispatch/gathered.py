@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 from hyper_parallel.base import Array, LayoutError
+from hyper_parallel.dispatch.describe import dtype_of, is_tensor
 from hyper_parallel.dispatch.fallback import rebind
 from hyper_parallel.dispatch.write import assign
-from hyper_parallel.tensor import CopiedStorage, DTensor, Storage, TensorSpec, Why, moved_shards, storage_of
+from hyper_parallel.tensor import CopiedStorage, DTensor, Storage, TensorSpec, Why, moved_shards, storage_of, wrap
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -111,18 +112,39 @@ class GatheredCopy(CopiedStorage):
                 if self._shards and parameter._storage is self._base:
                     # Autograd must notice this write only if it noticed the one to the copy.
                     destination = parameter if self._has_counted_write() else parameter.data
-                    assign(destination, xp.wrap(self._shards, self._spec), "fully_shard")
+                    assign(destination, self._written_value(), "fully_shard")
             self._versions = list(map(xp.version, self._shards))
             Storage.after_write(self)
         finally:
             self.is_writing = False
+
+    def _written_value(self) -> DTensor:
+        """What the resting parameter becomes. Where a copy in another type is unchanged, it keeps its own digits."""
+        spec, xp = self.parameter.spec, self._spec.xp
+        value: DTensor = xp.wrap(self._shards, self._spec)
+        if spec.dtype == self._spec.dtype:
+            return value
+
+        def merged(own: Array, new: Array) -> Array:
+            new, old = xp.cast(new, spec.dtype), xp.cast(xp.cast(own, self._spec.dtype), spec.dtype)
+            return xp.local.where(new != old, new, own)
+
+        pairs = zip(self.parameter.shards, moved_shards(value, spec.layout, _REFRESH))
+        return wrap(xp, [merged(own, new) if all(own.shape) else own for own, new in pairs], spec.layout)
+
+    def in_own_type(self, value: Any) -> Any:
+        """`value` in the type of the resting parameter, if it is a tensor in the type of the copy."""
+        own = self.parameter.spec.dtype
+        if own == self._spec.dtype or not is_tensor(value) or dtype_of(value) != self._spec.dtype:
+            return value
+        return self._spec.xp.cast(value, own)
 
     def expire(self) -> None:
         """The parameter's own shards have been written."""
         self._is_stale = True
         if self._regather is None:
             for key, member in list(self._members.items()):
-                if (alias := self.own_alias(member)) is not None:
+                if (alias := self.own_alias(member)) is not None and alias.spec.dtype == member.spec.dtype:
                     rebind(member, alias)
                     del self._members[key]
             self._shards = []
@@ -171,15 +193,19 @@ def resting(*values: Any) -> Iterator[None]:
 
 
 def at_rest(function: Function) -> Function:
-    """`function`, with its positional arguments `resting`. In ``w.data -= 1``, the setter gets w's own memory."""
+    """`function`, with its positional arguments `resting`. In ``w.data -= 1``, the setter gets w's own memory.
+
+    A method of a parameter gets the tensors that have the type of its gathered copy in the parameter's own.
+    """
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         for arg in args:
             if type(getattr(arg, "_storage", None)) is GatheredCopy:
-                is_method = _is_gathered(args[0])
+                copy = args[0]._storage if _is_gathered(args[0]) else None
                 with resting(*args):
-                    return function(args[0], *(map(_own_memory, args[1:]) if is_method else args[1:]), **kwargs)
+                    others = args[1:] if copy is None else map(copy.in_own_type, map(_own_memory, args[1:]))
+                    return function(args[0], *others, **kwargs)
         return function(*args, **kwargs)
 
     return cast(Function, call)

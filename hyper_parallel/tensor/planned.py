@@ -88,6 +88,7 @@ def take_data(tensor: "DTensor", data: "DTensor") -> None:
     """Record that the shards of `tensor` now have the memory of those of `data`."""
     storage = storage_of(data)
     storage.add(tensor)
+    storage.version += 1  # `tensor` may have been another part of it
     storage.planned = storage.planned or tensor._planned
     tensor.spec, tensor.whole_strides, tensor._region = data.spec, data.whole_strides, data._region
     tensor._memo = tensor._exit = None

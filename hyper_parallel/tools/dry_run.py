@@ -18,6 +18,7 @@ from hyper_parallel.ops.creation.random import FRAMEWORK_NAMES
 from hyper_parallel.tensor.trace import trace
 from hyper_parallel.tools.dry_report import DryRun, Memory
 from hyper_parallel.training.checkpoint.state import State
+from hyper_parallel.training.fully_shard.apply import is_fully_sharded
 from hyper_parallel.transport.dry import DryTransport
 
 
@@ -34,7 +35,8 @@ def dry_run(
 
     Args:
         build: makes and shards the model. It returns that, or a tuple such as ``(model, optimizer)``.
-        step: makes a batch and runs one step. Given an optimizer it runs twice, and the second step is reported.
+        step: makes a batch and runs one step. Given an optimizer or a fully sharded model it runs twice, and the second
+            step is reported.
         mesh: a mesh, or its axes as in ``{"dp": 128, "tp": 8}``.
         bandwidth: the bytes that a rank can receive in a second, along each axis or along all.
         rank: the rank to run as. By default it is the first, which has the largest of uneven shards.
@@ -55,7 +57,8 @@ def dry_run(
         built = build(mesh)
         arguments = built if isinstance(built, tuple) else (built,)
         _check_framework(_parameters(arguments), framework)
-        if tree.leaves(arguments, _is_optimizer):  # its first step makes its state
+        # The first step makes an optimizer's state, and shows `fully_shard` the order of the layers.
+        if tree.leaves(arguments, _is_optimizer) or any(map(is_fully_sharded, tree.leaves(arguments, is_module))):
             ledger.start_step()
             step(*arguments)
         gc.collect()

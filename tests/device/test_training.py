@@ -113,6 +113,20 @@ def test_a_layer_writes_its_gathered_parameters(layout, device):
     assert_same(found, run(network().to(device), INPUTS.to(device), LABELS.to(device)))
 
 
+@pytest.mark.parametrize("reshard", thinned([None, False], 2))
+def test_steps_with_float32_shards_and_bfloat16_layers(reshard, layout, device):
+    options = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32, "reshard_after_forward": reshard}
+    model, plain = hp.fully_shard(network(), layout, "dp", plan=PLAN, **options), network().to(device)
+
+    def with_casts(x):
+        casts = {name: each.bfloat16() for name, each in plain.named_parameters()}
+        return torch.func.functional_call(plain, casts, x.bfloat16())
+
+    with_casts.parameters, with_casts.state_dict = plain.parameters, plain.state_dict
+    expected = train(with_casts, sgd(plain), INPUTS.to(device), LABELS.to(device))
+    assert_same(train(model, sgd(model), *batch(layout)), expected, tolerance=5e-2)
+
+
 def test_sync_batch_norm(layout, device):
     plain = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
     model = hp.fully_shard(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)), layout, "dp")

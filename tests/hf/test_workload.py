@@ -98,6 +98,8 @@ def test_collectives_are_those_of_a_simulation(family, axes, options):
     workload = workload_of(family, options, 3, 7)
     report = hp.dry_run(workload.build, workload.step, axes)
     built = workload.build(mesh_of(axes))
+    if workload.fully_shard:
+        workload.step(*built)  # a dry run reports the second step, which gathers ahead
     with hp.trace() as trace:
         workload.step(*built)
     assert facts(report.collectives) == facts(trace.collectives) != []

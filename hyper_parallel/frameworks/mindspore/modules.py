@@ -1,18 +1,19 @@
 """Access to the parts of a `mindspore.nn.Cell`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mindspore as ms
 from mindspore import nn
 
 from hyper_parallel.base import Array, is_array
-from hyper_parallel.base.modules import PLAN, Memory, Modules, SavingHooks, Slot
+from hyper_parallel.base.modules import PLAN, CastObserver, Memory, Modules, SavingHooks, Slot
 from hyper_parallel.frameworks.mindspore import initializers, private, stale_parameters
+from hyper_parallel.frameworks.mindspore.autograd.gradients import is_higher_order
 from hyper_parallel.frameworks.mindspore.parameter import is_trainable, replace_data
 from hyper_parallel.frameworks.mindspore.patching import Original
-from hyper_parallel.frameworks.mindspore.tensor import IDENTITY, check_parameter, parameter_like
+from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, IDENTITY, check_parameter, parameter_like
 from hyper_parallel.tensor import DTensor
 
 _hooks: list[SavingHooks] = []  # MindSpore's own stack cannot be read
@@ -103,11 +104,22 @@ class MindSporeModules(Modules):
             if declared.has_init:
                 initializers.initialize(new, declared)
 
+    def can_hook_saving(self) -> bool:
+        return not is_higher_order.get()
+
     def saving(self, hooks: SavingHooks) -> contextlib.AbstractContextManager[object]:
         return ms.saved_tensors_hooks(*hooks)
 
     def saving_hooks(self) -> SavingHooks | None:
         return _hooks[-1] if _hooks else None
+
+    @contextlib.contextmanager
+    def noting_casts(self, observer: CastObserver) -> Iterator[None]:
+        FRAMEWORK.cast_observers.append(observer)
+        try:
+            yield
+        finally:
+            FRAMEWORK.cast_observers.remove(observer)
 
     def is_recomputed(self, module: nn.Cell) -> bool:
         return (bool(_hooks) and private.is_recompute_hook(_hooks[-1][0])) or private.recomputes_itself(module)

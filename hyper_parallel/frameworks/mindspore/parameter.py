@@ -26,6 +26,11 @@ class DistributedParameter(MindSporeDTensor, Parameter):
     def __init__(self, default_input: DTensor, *args: Any, **kwargs: Any) -> None:
         Parameter.__init__(self, default_input, *args, **kwargs)
 
+    # The shell has the type of the shards at rest, and `fully_shard` may have gathered them in another.
+    dtype = property(lambda self: self.shards[0].dtype)
+    itemsize = property(lambda self: self.spec.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+
     @property
     def requires_grad(self) -> bool:
         return bool(self.param_info.requires_grad)
@@ -54,6 +59,7 @@ class DistributedParameter(MindSporeDTensor, Parameter):
             value = distribute_tensor(initializer(init, self.shape, self.dtype), self.layout)
         return DistributedParameter(value, self.name, self.requires_grad)
 
+    @at_rest
     def set_data(self, data: Tensor | float, slice_shape: bool = False) -> "DistributedParameter":
         if isinstance(data, (int, float)):
             data = Tensor(data, self.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, mint
 
 from hyper_parallel.base import Array, BoundedCache, DType, LayoutError, is_array, tree
+from hyper_parallel.base.modules import CastObserver
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import assign, at_rest
 from hyper_parallel.frameworks.adapter_table import AdapterTable
@@ -211,6 +212,10 @@ def parameter_like(old: Parameter, value: DTensor) -> Parameter:
 
 
 class MindSporeFramework(MindSporePrimitives):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cast_observers: list[CastObserver] = []  # see `Modules.noting_casts`
+
     def wrap(self, shards: list[Array], spec: TensorSpec) -> MindSporeDTensor:
         shell = _recent_shells.get(spec)
         if shell is None:

@@ -12,8 +12,18 @@ from torch.nn.utils import parametrize
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hyper_parallel.base import Array, Kernel, LayoutError
-from hyper_parallel.base.modules import PLAN, Memory, Modules, References, SavingHooks, Slot, in_current_scopes
+from hyper_parallel.base.modules import (
+    PLAN,
+    CastObserver,
+    Memory,
+    Modules,
+    References,
+    SavingHooks,
+    Slot,
+    in_current_scopes,
+)
 from hyper_parallel.frameworks.torch import private
+from hyper_parallel.frameworks.torch.autocast import noting_casts
 from hyper_parallel.frameworks.torch.autograd.accumulators import accumulator_of, find_accumulator
 from hyper_parallel.frameworks.torch.autograd.custom_functions import keeping_history
 from hyper_parallel.frameworks.torch.autograd.differentiable import replace_data
@@ -166,6 +176,9 @@ class TorchModules(Modules):
 
     def saving_hooks(self) -> SavingHooks | None:
         return private.saving_hooks()
+
+    def noting_casts(self, observer: CastObserver) -> contextlib.AbstractContextManager[object]:
+        return noting_casts(observer)
 
     def is_recomputed(self, module: nn.Module) -> bool:
         hooks = self.saving_hooks()

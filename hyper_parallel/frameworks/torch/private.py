@@ -77,6 +77,8 @@ native_total_norm = nn.utils.clip_grad._get_total_norm
 
 OpOverload: TypeAlias = torch._ops.OpOverload
 OPERATOR_TYPES = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_mutating = operator.attrgetter("_schema.is_mutable")
 is_mode_active = torch._C._is_torch_function_mode_enabled
 has_dispatch_mode = torch._C._len_torch_dispatch_stack
 no_torch_function = torch._C._disabled_torch_function_impl

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from hyper_parallel.base import LayoutError
 from hyper_parallel.base.modules import Module, Modules, Slot, modules_of
 from hyper_parallel.layout import Axis, DeviceMesh, Layout, clash, count
+from hyper_parallel.ops.creation.factories import TypeLike
 from hyper_parallel.tensor import is_dtensor
-from hyper_parallel.training.fully_shard.layers import Layer, default_layers, slots_around
+from hyper_parallel.training.fully_shard.layers import Layer, Policy, default_layers, slots_around
+from hyper_parallel.training.fully_shard.precision import Precision
+from hyper_parallel.training.fully_shard.schedule import Schedule
 from hyper_parallel.training.plans.replacing import plan_of
 from hyper_parallel.training.plans.resolve import Plan, matches, mesh_of, resolve_plan
 from hyper_parallel.training.plans.shard_module import Model, apply_plan
@@ -24,6 +27,9 @@ def fully_shard(
     plan: Plan | None = None,
     layers: str | Sequence[str] | None = None,
     initialize: bool = True,
+    param_dtype: TypeLike = None,
+    reduce_dtype: TypeLike = None,
+    reshard_after_forward: bool | None = None,
 ) -> Model:
     """Split a model's parameters over `axis` in place, and return it. A layer's are gathered only while it runs.
 
@@ -32,11 +38,22 @@ def fully_shard(
         layers: glob patterns for the modules whose parameters are gathered together. By default these are the items of
             the outermost lists of layers. Any other module gathers just its own.
         initialize: as for `hp.shard_module`.
+        param_dtype: the float type in which parameters are gathered and used, and to which the float inputs of the
+            model and of its layers are cast. Shards, their gradients and buffers keep their own.
+        reduce_dtype: the float type in which gradients are summed over `axis`. By default it is the gathered one.
+        reshard_after_forward: False keeps each layer gathered until its backward pass, which saves a gather and costs a
+            whole copy of the model. True keeps none, and None only the last that runs.
     """
+    if reshard_after_forward is not None and not isinstance(reshard_after_forward, bool):
+        raise TypeError(
+            f"reshard_after_forward must be True, False or None, but is {reshard_after_forward!r}. To shard over fewer "
+            "ranks, give the mesh one axis to shard over and another for replicas."
+        )
+    policy = Policy(Precision.of(param_dtype, reduce_dtype), Schedule(reshard_after_forward))
     mesh, modules = mesh_of(mesh), modules_of(model)
     axes = tuple(each for each in mesh.axes_named(axis) if each.size > 1)
     walked = dict(modules.walk(model))
-    if any(modules.call_method in vars(module) for module in walked.values()):
+    if is_fully_sharded(model):
         raise LayoutError("fully_shard has already been applied to this model or a part of it. Call it once, on all.")
     if layers is None:
         chosen = set(map(id, default_layers(modules, model)))
@@ -51,17 +68,28 @@ def fully_shard(
             resolved.tensors[position] = slots, further
             split.update({(id(slot.module), slot.attribute): slot.path for slot in slots})
     apply_plan(modules, model, mesh, resolved, initialize)
-    _wrap_calls(modules, list(walked.values()), chosen, split, axes)
+    casting = _wrap_calls(modules, walked, chosen, split, axes, policy)
     for module in {id(module): module for module in walked.values()}.values():
-        plan_of(modules, module).setups.append(functools.partial(_wrap_successor, id(module) in chosen, axes))
+        setup = functools.partial(
+            _wrap_successor, id(module) in chosen, axes, policy=policy, casts=id(module) in casting
+        )
+        plan_of(modules, module).setups.append(setup)
     return model
 
 
-def _wrap_successor(is_layer: bool, axes: tuple[Axis, ...], module: Module) -> None:
+def is_fully_sharded(model: Module) -> bool:
+    """Whether any part of `model` is."""
+    modules = modules_of(model)
+    return any(modules.call_method in vars(module) for _, module in modules.walk(model))
+
+
+def _wrap_successor(
+    is_layer: bool, axes: tuple[Axis, ...], module: Module, policy: Policy | None = None, casts: bool = False
+) -> None:
     """A module that takes the place of another gathers as that one did."""
     modules = modules_of(module)
     if slots := slots_around(modules, module, is_layer, set()):
-        modules.around_calls(module, Layer(module, slots, axes).call)
+        modules.around_calls(module, Layer(module, slots, [], axes, policy or Policy.of_old_pickles(), casts).call)
 
 
 def _split_further(slot: Slot, layout: Layout | None, mesh: DeviceMesh, axes: tuple[Axis, ...]) -> Layout | None:
@@ -90,11 +118,27 @@ def _split_further(slot: Slot, layout: Layout | None, mesh: DeviceMesh, axes: tu
     return candidates[min(range(layout.ndim), key=cost)]
 
 
-def _wrap_calls(modules: Modules, walked: list[Module], layers: set[int], split: Paths, axes: tuple[Axis, ...]) -> None:
-    """Modules inside a layer are wrapped too, since they may be called alone, as recomputation does."""
-    for module in {id(module): module for module in walked}.values():
+def _wrap_calls(
+    modules: Modules, walked: dict[str, Module], layers: set[int], split: Paths, axes: tuple[Axis, ...], policy: Policy
+) -> set[int]:
+    """Wrap the modules that gather, and return those that cast their inputs: the model, and the first to gather a slot.
+
+    Modules inside a layer are wrapped too, since they may be called alone, as recomputation does. So are those around
+    layers, since the outermost call is what the schedule takes for a forward pass.
+    """
+    casts_unsplit, covered = policy.precision.param_dtype is not None, set[tuple[int, str]]()
+    paths = {(id(slot.module), slot.attribute): slot.path for slot in modules.slots(walked[""])}
+    casting = {id(walked[""])}
+    for module in {id(module): module for module in walked.values()}.values():
         around = slots_around(modules, module, id(module) in layers, layers)
         by_key = {(id(slot.module), slot.attribute): slot for slot in around}
         slots = [slot._replace(path=split[key]) for key, slot in by_key.items() if key in split]
-        if slots:
-            modules.around_calls(module, Layer(module, slots, axes).call)
+        unsplit = [slot._replace(path=paths[key]) for key, slot in by_key.items() if key not in split and casts_unsplit]
+        if not covered.issuperset(by_key):
+            casting.add(id(module))
+        below = {(id(slot.module), slot.attribute) for slot in modules.slots(module) if slot.is_parameter}
+        is_around_layers = any(key in split or casts_unsplit for key in below - covered)
+        covered.update(by_key)
+        if slots or unsplit or is_around_layers:
+            modules.around_calls(module, Layer(module, slots, unsplit, axes, policy, id(module) in casting).call)
+    return casting

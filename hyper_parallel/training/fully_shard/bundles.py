@@ -4,11 +4,15 @@ import functools
 import math
 from collections.abc import Sequence
 
-from hyper_parallel.base import Array, Framework, Piece
+import numpy as np
+
+from hyper_parallel.base import Array, DType, Framework, Piece
 from hyper_parallel.layout import Axis, Layout, Split
 from hyper_parallel.plan.planner import plan_move
 from hyper_parallel.tensor import Why, hosted
-from hyper_parallel.tensor.moves.steps import execute
+from hyper_parallel.tensor.moves.move import start_move
+from hyper_parallel.training.fully_shard.precision import Types
+from hyper_parallel.transport.handle import Handle
 
 Shards = list[list[Array]]
 """For each member of a bundle, its hosted shards."""
@@ -17,17 +21,20 @@ Shards = list[list[Array]]
 class Bundle:
     """Tensors of one type and mesh that `axes` split. On each rank their shards travel end to end.
 
-    It works outside autograd. Along all other axes the ranks are left to themselves, replicas included.
+    It works outside autograd. Along all other axes the ranks are left to themselves, replicas included. Without any
+    axes, it only changes their type.
     """
 
-    def __init__(self, layouts: tuple[Layout, ...], axes: tuple[Axis, ...]) -> None:
-        self.layouts, self.axes, self.mesh = layouts, axes, layouts[0].mesh
+    def __init__(self, layouts: tuple[Layout, ...], axes: tuple[Axis, ...], types: Types) -> None:
+        self.layouts, self.axes, self.types, self.mesh = layouts, axes, types, layouts[0].mesh
         self.gathered = [layout.without(axes) for layout in layouts]
-        source = self._flat() if len(layouts) > 1 else layouts[0]  # a single tensor needs no copy
+        self.nbytes = sum(int(each.local_sizes().max()) for each in self.gathered) * types.gathered.itemsize
+        is_packed = len(layouts) > 1 and bool(axes)  # a single tensor needs no copy
+        source = self._flat() if is_packed else layouts[0]
         target = source.without(axes)
         self._gather = plan_move(source, target)
         self._scatter = plan_move(target.with_pending((axis, "sum") for axis in axes), source)
-        self._pieces = [self._pieces_on(rank) for rank in hosted(self.mesh)] if len(layouts) > 1 else []
+        self._pieces = [self._pieces_on(rank) for rank in hosted(self.mesh)] if is_packed else []
 
     def _flat(self) -> Layout:
         order = (*self.mesh.other_axes(self.axes), *self.axes)
@@ -45,38 +52,69 @@ class Bundle:
                     start += piece.size
         return pieces
 
-    def gather(self, xp: Framework, shards: Shards, why: Why) -> Shards:
-        """New shards in the `gathered` layouts, each with storage of its own."""
+    def start_gather(self, xp: Framework, shards: Shards, why: Why, own: bool = False) -> Handle[Shards]:
+        """New shards in the `gathered` layouts, each with storage of its own.
+
+        With `own`, it sends a copy, so that the given ones may be written before the wait.
+        """
+        shards = [_converted(xp, member, self.types.gathered) for member in shards]
+        if not self.axes:
+            return Handle.done(shards)
         if len(shards) == 1:
-            return [execute(xp, self._gather, shards[0], why)]
+            sent = list(map(xp.clone, shards[0])) if own and self.types.gathered == self.types.master else shards[0]
+            return start_move(xp, sent, self._gather, why).then(lambda member: [member])
         flat = [xp.concat([xp.reshape(x, (math.prod(x.shape),)) for x in held], 0) for held in zip(*shards)]
+        return start_move(xp, flat, self._gather, why).then(functools.partial(self._unpacked, xp))
+
+    def _unpacked(self, xp: Framework, buffers: list[Array]) -> Shards:
         by_rank = []
-        for rank, pieces, buffer in zip(hosted(self.mesh), self._pieces, execute(xp, self._gather, flat, why)):
+        for rank, pieces, buffer in zip(hosted(self.mesh), self._pieces, buffers):
             results = [xp.empty(layout.local_shape(rank), buffer) for layout in self.gathered]
             for member, piece, span in pieces if xp.has_values(buffer) else ():
                 xp.write(results[member], piece.where, xp.reshape(xp.read(buffer, span), piece.shape))
             by_rank.append(results)
         return list(map(list, zip(*by_rank)))
 
-    def scatter(self, xp: Framework, terms: Shards, why: Why) -> Shards:
-        """The adjoint of `gather`: each rank's part of the sum of `terms` over the axes."""
+    def start_scatter(self, xp: Framework, terms: Shards, why: Why) -> Handle[Shards]:
+        """The adjoint of the gather: each rank's part of the sum of `terms` over the axes."""
+        master, _, reduced = self.types
+        if not self.axes:
+            return Handle.done([_converted(xp, member, master) for member in terms])
         if len(terms) == 1:
-            return [execute(xp, self._scatter, terms[0], why)]
+            handle = start_move(xp, _converted(xp, terms[0], reduced), self._scatter, why)
+            return handle.then(lambda member: [_converted(xp, member, master)])
         flat = []
         for pieces, held in zip(self._pieces, zip(*terms)):
-            flat.append(xp.empty((sum(piece.size for _, piece, _ in pieces),), held[0]))
+            [like] = _converted(xp, [xp.empty((0,), held[0])], reduced)
+            flat.append(xp.empty((sum(piece.size for _, piece, _ in pieces),), like))
             for member, piece, span in pieces if xp.has_values(flat[-1]) else ():
                 xp.write(xp.reshape(xp.read(flat[-1], span), piece.shape), (), xp.read(held[member], piece.where))
-        totals = execute(xp, self._scatter, flat, why)
-        return list(map(list, zip(*map(functools.partial(self._cut, xp), hosted(self.mesh), totals))))
+        return start_move(xp, flat, self._scatter, why).then(functools.partial(self._cut, xp))
 
-    def _cut(self, xp: Framework, rank: int, flat: Array) -> list[Array]:
-        shards, start = [], 0
-        for shape in (layout.local_shape(rank) for layout in self.layouts):
-            stop = start + math.prod(shape)
-            shards.append(xp.clone(xp.reshape(xp.read(flat, (slice(start, stop),)), shape)))
-            start = stop
+    def _cut(self, xp: Framework, totals: list[Array]) -> Shards:
+        members: Shards = [[] for _ in self.layouts]
+        for rank, flat in zip(hosted(self.mesh), totals):
+            start = 0
+            for member, layout in zip(members, self.layouts):
+                shape = layout.local_shape(rank)
+                stop = start + math.prod(shape)
+                member.append(xp.reshape(xp.read(flat, (slice(start, stop),)), shape))
+                start = stop
+        if self.types.reduced == self.types.master:
+            return [list(map(xp.clone, member)) for member in members]
+        return [_converted(xp, member, self.types.master) for member in members]
+
+
+def _converted(xp: Framework, shards: list[Array], dtype: DType) -> list[Array]:
+    """`shards` in another type, or themselves if they have it."""
+    if xp.dtype(shards[0]) == dtype:
         return shards
+    return [
+        xp.cast(x, dtype)
+        if xp.accepts_empty or all(x.shape)
+        else xp.from_numpy(np.empty(x.shape, f"u{dtype.itemsize}"), x, dtype)
+        for x in shards
+    ]
 
 
 def _place(layout: Layout, gathered: Layout, dim: int, rank: int) -> slice:
@@ -96,9 +134,9 @@ def can_bundle(layout: Layout, axes: tuple[Axis, ...]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _bundle(layouts: tuple[Layout, ...], axes: tuple[Axis, ...], ranks: tuple[int, ...]) -> Bundle:
-    return Bundle(layouts, axes)
+def _bundle(layouts: tuple[Layout, ...], axes: tuple[Axis, ...], types: Types, ranks: tuple[int, ...]) -> Bundle:
+    return Bundle(layouts, axes, types)
 
 
-def bundle_of(layouts: Sequence[Layout], axes: tuple[Axis, ...]) -> Bundle:
-    return _bundle(tuple(layouts), axes, tuple(hosted(layouts[0].mesh)))
+def bundle_of(layouts: Sequence[Layout], axes: tuple[Axis, ...], types: Types) -> Bundle:
+    return _bundle(tuple(layouts), axes, types, tuple(hosted(layouts[0].mesh)))

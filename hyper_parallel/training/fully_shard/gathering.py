@@ -1,42 +1,51 @@
 """A layer's parameters, gathered for one call.
 
-Autograd would keep them until the backward pass. Where it saves a view of one, it gets a `_SavedView` instead, and the
-parameters are gathered again when the gradient reaches the layer's output. That moment is the same on all ranks,
-which the first use of a saved view is not: a rank with an empty batch saves less.
+They are gathered again when the gradient reaches the layer's output. That moment is the same on all ranks, which the
+first use of a saved tensor is not: a rank with an empty batch saves less.
+
+Two autograd nodes lie between the shards and their gathered copy. In the backward pass the one at the copy starts the
+reduce-scatter, and the one at the shards waits for it. Autograd runs later nodes first, so whatever is computed between
+the making of the two has its backward pass while the gradients travel.
 """
 
-import contextlib
+import copy
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
 from hyper_parallel.base import Array, Framework, LayoutError
 from hyper_parallel.base.modules import Modules, Slot
 from hyper_parallel.dispatch import resting
 from hyper_parallel.layout import Axis
-from hyper_parallel.tensor import DTensor, Why, is_dtensor, storage_of
+from hyper_parallel.tensor import DTensor, Why, spec_of, storage_of
 from hyper_parallel.tensor.gradients.buckets import BUCKET_BYTES
+from hyper_parallel.tensor.gradients.passes import running_pass
 from hyper_parallel.tensor.trace import traced_from_here
 from hyper_parallel.training.fully_shard.bundles import Bundle, Shards, bundle_of, can_bundle
+from hyper_parallel.training.fully_shard.precision import Types
+from hyper_parallel.transport.handle import Handle
 
 _GATHER = Why("fully_shard", "a layer's parameters are gathered while it runs", asked=True)
 _REGATHER = Why("fully_shard", "a layer's parameters are gathered again for its backward pass", asked=True)
+_AHEAD = Why("fully_shard", "the parameters of a layer that comes next are gathered meanwhile", asked=True)
 _SCATTER = Why("fully_shard", "a layer's gradients are summed and split", asked=True)
 
 _can_bundle = functools.lru_cache(maxsize=4096)(can_bundle)
 
 
-def grouped(slots: Sequence[Slot], axes: tuple[Axis, ...]) -> list[list[Slot]]:
-    """The slots whose parameters share a collective. A large one goes alone, which saves copying it."""
-    groups: dict[Hashable, list[Slot]] = {}
-    for slot in slots:
+def grouped(modules: Modules, wanted: Sequence[tuple[Slot, tuple[Axis, ...], Types]]) -> list["Gathering"]:
+    """Parameters with equal axes and types share a collective. A large one goes alone, which saves copying it."""
+    groups: dict[tuple[Hashable, tuple[Axis, ...], Types], list[Slot]] = {}
+    for slot, axes, types in wanted:
         spec = slot.tensor.spec
-        shares = math.prod(spec.shape) * spec.dtype.itemsize <= BUCKET_BYTES and _can_bundle(spec.layout, axes)
-        key = (spec.layout.mesh, spec.dtype, slot.tensor.requires_grad) if shares else id(slot.tensor)
-        groups.setdefault(key, []).append(slot)
-    return list(groups.values())
+        shares = math.prod(spec.shape) * types.gathered.itemsize <= BUCKET_BYTES and _can_bundle(spec.layout, axes)
+        kind = (spec.layout.mesh, slot.tensor.requires_grad) if shares else id(slot.tensor)
+        groups.setdefault((kind, axes, types), []).append(slot)
+    return [
+        Gathering(modules, slots, bundle_of([slot.tensor.spec.layout for slot in slots], axes, types))
+        for (_, axes, types), slots in groups.items()
+    ]
 
 
 class Regathered:
@@ -45,31 +54,117 @@ class Regathered:
     shards: Shards | None = None
 
 
-class Gathering:
-    """One group of parameters, from a call of their layer to the end of its backward pass."""
+class _Sums:
+    """Takes the shards' gradients, while they are under way, from the one node to the other."""
 
-    def __init__(self, modules: Modules, slots: list[Slot], axes: tuple[Axis, ...]) -> None:
+    handle: Handle[list[Array]] | None = None
+
+    def wait(self) -> list[Array] | None:
+        handle, self.handle = self.handle, None
+        return None if handle is None else handle.wait()
+
+
+class _ShardsNode:
+    """The node at the shards. Its result is a mere `token`, which the node at the gathered copy takes."""
+
+    def __init__(self, xp: Framework, shards: list[Array]) -> None:
+        self.grad_mode, self.sums = xp.grad_mode(), _Sums()
+        sums, count = self.sums, len(shards)
+        [self.token] = xp.autograd_node(
+            lambda xs: [xp.empty((1,), xs[0])], lambda _: sums.wait() or [None] * count, shards
+        )
+
+
+class Gathering:
+    """One group of parameters, from a call of their layer, or a little before, to the end of its backward pass."""
+
+    def __init__(self, modules: Modules, slots: list[Slot], bundle: Bundle) -> None:
         parameters: list[DTensor] = [slot.tensor for slot in slots]
-        self.modules, self.slots = modules, slots
+        self.modules, self.slots, self._bundle = modules, slots, bundle
         self.xp: Framework = parameters[0].spec.xp
-        self._bundle = bundle_of([parameter.spec.layout for parameter in parameters], axes)
-        self.specs = [each.spec.with_layout(layout) for each, layout in zip(parameters, self._bundle.gathered)]
+        self.nbytes = bundle.nbytes if bundle.axes else 0  # that travel
+        self.is_cast = bundle.types.gathered != bundle.types.master
+        self.specs = [spec_of(layout, bundle.types.gathered, self.xp) for layout in bundle.gathered]
         self.shards = [parameter.shards for parameter in parameters]
-        self._storages = list(map(storage_of, parameters))
+        self.storages = list(map(storage_of, parameters))
         # New data for a parameter leaves its saved views with the old, as on one device.
         self._memory = [list(map(modules.detached, shards)) for shards in self.shards]
+        self._stamp = self._stamp_now()
+        self._arriving: Handle[Shards] | None = None
+        self._node: _ShardsNode | None = None
         self._regathered = weakref.ref(Regathered())
-        self._is_back = False
+        self.is_back = False
+
+    def _stamp_now(self) -> Hashable:
+        """Equal for gatherings of the same values."""
+        return self._bundle, *(
+            (id(shards), id(storage), storage.version, *map(self.xp.version, shards))
+            for shards, storage in zip(self.shards, self.storages)
+        )
+
+    def start(self, again: bool, is_ahead: bool = False) -> None:
+        """Start the gather, unless it has started. Anything may happen between one that `is_ahead` and its use."""
+        if self._arriving is not None:
+            return
+        why = _AHEAD if is_ahead else _REGATHER if again else _GATHER
+        with self.modules.recording():  # and so outside inference mode
+            self._arriving = self._bundle.start_gather(self.xp, self._memory, why, is_ahead)
+            if is_ahead and not again:
+                self._node = self._new_node()
+
+    def take_over(self, others: list["Gathering"]) -> None:
+        """Use the gather of one of `others`, if it is of the same values."""
+        for other in others:
+            if self._arriving is None and other._stamp == self._stamp == self._stamp_now():
+                self._arriving, self._node, other._arriving, other._node = other._arriving, other._node, None, None
+
+    def kept(self, gathered: Shards) -> "Gathering":
+        """A twin that holds on to what `gather` gave, for another gathering to take over."""
+        twin = copy.copy(self)
+        twin._arriving = Handle.done([list(map(self.modules.detached, member)) for member in gathered])
+        return twin
+
+    def abandon(self) -> None:
+        arriving, self._arriving, self._node = self._arriving, None, None
+        if arriving is not None:
+            arriving.wait()
+
+    def _arrived(self, again: bool) -> Shards:
+        self.start(again)
+        arriving, self._arriving = self._arriving, None
+        assert arriving is not None
+        with self.modules.recording():
+            return arriving.wait()
+
+    def _new_node(self) -> _ShardsNode | None:
+        shards = _flat(self.shards)
+        return _ShardsNode(self.xp, shards) if any(map(self.xp.needs_grad, shards)) else None
 
     def gather(self, again: bool = False) -> Shards:
         """The gathered shards, known to autograd even while gradients are off, since the layer may turn them on."""
-        known = [list(map(self.modules.detached, each)) for each in self.gathered_again()] if again else None
+        xp, bundle, like = self.xp, self._bundle, self._memory[0][0]
+        gathered = list(map(self.modules.detached, _flat(self.gathered_again() if again else self._arrived(False))))
+        shapes = [shard.shape for shard in gathered]
         with self.modules.recording():
-            return _moved(self.xp, self._bundle, self.shards, True, self._end_backward, known)
+            node, self._node = self._node, None
+            if node is None or node.grad_mode != xp.grad_mode() or not xp.needs_grad(self.shards[0][0]):
+                node = self._new_node()
+            if node is None:
+                return _by_member(gathered, bundle)
+            sums = node.sums
+
+            def backward(grads: list[Array]) -> list[Array]:
+                self.regathered().shards, self.is_back = None, False
+                sums.handle = _start_adjoint(xp, bundle, grads, shapes, is_gather=False)
+                if (ending := running_pass()) is not None:
+                    ending.callback(sums.wait)  # the pass may raise before it gets to the other node
+                return [xp.full((1,), 0, like)]
+
+            return _by_member(xp.autograd_node(lambda _: gathered, traced_from_here(backward), [node.token]), bundle)
 
     def is_current(self) -> bool:
         """Whether each parameter is at rest, with the shards that it had."""
-        held = zip((slot.tensor for slot in self.slots), self.shards, self._storages)
+        held = zip((slot.tensor for slot in self.slots), self.shards, self.storages)
         return all(x.shards is shards and storage_of(x) is storage for x, shards, storage in held)
 
     def check_layout(self, member: int) -> None:
@@ -85,7 +180,7 @@ class Gathering:
     def has_new_data(self, member: int) -> bool:
         parameter = self.slots[member].tensor
         with resting(parameter):
-            return storage_of(parameter) is not self._storages[member]
+            return storage_of(parameter) is not self.storages[member]
 
     def regathered(self) -> Regathered:
         regathered = self._regathered() or Regathered()
@@ -93,10 +188,8 @@ class Gathering:
         return regathered
 
     def gather_again(self) -> None:
-        if not self._is_back:
-            with self.modules.no_grad():
-                shards = self._bundle.gather(self.xp, self._memory, _REGATHER)
-            self.regathered().shards, self._is_back = shards, True
+        if not self.is_back:
+            self.regathered().shards, self.is_back = self._arrived(again=True), True
 
     def gathered_again(self) -> Shards:
         """For those who hold on to `regathered`."""
@@ -105,137 +198,54 @@ class Gathering:
         assert shards is not None
         return shards
 
-    def _end_backward(self) -> None:
-        self.regathered().shards, self._is_back = None, False
+
+def _flat(shards: Shards) -> list[Array]:
+    return [shard for member in shards for shard in member]
 
 
-def _moved(
-    xp: Framework,
-    bundle: Bundle,
-    shards: Shards,
-    is_gather: bool,
-    before_backward: Callable[[], object] | None = None,
-    known: Shards | None = None,
-) -> Shards:
-    """The bundle's gather or scatter as one autograd node, whose backward is the other. Its result may be `known`."""
-    hosted = len(shards[0])
+def _by_member(flat: list[Array], bundle: Bundle) -> Shards:
+    hosted = len(flat) // len(bundle.layouts)
+    return [flat[start : start + hosted] for start in range(0, len(flat), hosted)]
 
-    def by_member(flat: list[Array]) -> Shards:
-        return [flat[start : start + hosted] for start in range(0, len(flat), hosted)]
+
+def _start_adjoint(
+    xp: Framework, bundle: Bundle, flat: list[Array], shapes: list[Sequence[int]], is_gather: bool
+) -> Handle[list[Array]]:
+    """Gather or scatter gradients. A member that went unused gets none, and costs nothing. All ranks have one graph."""
+    grads, sizes = _by_member(flat, bundle), _by_member(shapes, bundle)
+    used = [member for member, each in enumerate(grads) if any(grad is not None for grad in each)]
+    if not used:
+        return Handle.done(flat)
+    given = [_filled(xp, grads[member], sizes[member]) for member in used]
+    part = bundle_of([bundle.layouts[member] for member in used], bundle.axes, bundle.types)
+
+    def placed(results: Shards) -> list[Array]:
+        found = dict(zip(used, results))
+        return _flat([found.get(member, [None] * len(each)) for member, each in enumerate(sizes)])
+
+    if any(map(xp.needs_grad, _flat(given))):
+        return Handle.done(placed(_recorded(xp, part, given, is_gather)))
+    return _start(xp, part, given, is_gather).then(placed)
+
+
+def _start(xp: Framework, bundle: Bundle, shards: Shards, is_gather: bool) -> Handle[Shards]:
+    return bundle.start_gather(xp, shards, _GATHER) if is_gather else bundle.start_scatter(xp, shards, _SCATTER)
+
+
+def _recorded(xp: Framework, bundle: Bundle, shards: Shards, is_gather: bool) -> Shards:
+    """For higher derivatives: the gather or the scatter as one autograd node, whose backward is the other."""
 
     def forward(flat: list[Array]) -> list[Array]:
-        move, why = (bundle.gather, _GATHER) if is_gather else (bundle.scatter, _SCATTER)
-        return [shard for member in known or move(xp, by_member(flat), why) for shard in member]
+        return _flat(_start(xp, bundle, _by_member(flat, bundle), is_gather).wait())
 
     def backward(flat: list[Array]) -> list[Array]:
-        """A member that went unused gets no gradient, and costs nothing. All ranks have the same graph."""
-        if before_backward is not None:
-            before_backward()
-        grads = by_member(flat)
-        used = [member for member, each in enumerate(grads) if any(grad is not None for grad in each)]
-        if used:
-            given = [_filled(xp, grads[member], shapes[member]) for member in used]
-            part = bundle_of([bundle.layouts[member] for member in used], bundle.axes)
-            for member, result in zip(used, _moved(xp, part, given, not is_gather)):
-                grads[member] = result
-        return [grad for each in grads for grad in each]
+        return _start_adjoint(xp, bundle, flat, shapes, not is_gather).wait()
 
-    inputs = [shard for member in shards for shard in member]
-    is_tracked = any(map(xp.needs_grad, inputs))
-    results = by_member(
-        xp.autograd_node(forward, traced_from_here(backward), inputs) if is_tracked else forward(inputs)
-    )
-    shapes = [[shard.shape for shard in member] for member in results]
-    return results
+    results = xp.autograd_node(forward, traced_from_here(backward), _flat(shards))
+    shapes = [shard.shape for shard in results]
+    return _by_member(results, bundle)
 
 
 def _filled(xp: Framework, grads: list[Array], shapes: Sequence[Sequence[int]]) -> list[Array]:
     like = next(grad for grad in grads if grad is not None)
     return [xp.full(shape, 0, like) if grad is None else grad for grad, shape in zip(grads, shapes)]
-
-
-class _Place(NamedTuple):
-    """Which gathered shard a storage holds, and where in the storage it starts."""
-
-    gathering: Gathering
-    member: int
-    host: int
-    offset: int
-
-    def version(self) -> int:
-        """That of the parameter's own shard."""
-        return self.gathering.xp.version(self.gathering.shards[self.member][self.host])
-
-
-class _SavedView(NamedTuple):
-    """Stands for a view of a gathered shard."""
-
-    place: _Place
-    regathered: Regathered
-    version: int
-    is_shard: bool  # rather than a view of it
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int  # from the start of the shard
-
-
-class Saver:
-    """Hooks for autograd that save a `_SavedView` for a gathered shard, and all else as it would be without them."""
-
-    def __init__(self, modules: Modules, xp: Framework) -> None:
-        self._modules, self._xp, self._outer = modules, xp, modules.saving_hooks()
-        self._places: dict[int, _Place] = {}
-        self._shards: dict[_Place, Array] = {}  # while the layer runs
-
-    @contextlib.contextmanager
-    def saving(self) -> Iterator[None]:
-        try:
-            with self._modules.saving((self._pack, self._unpack)):
-                yield
-        finally:
-            self._places, self._shards = {}, {}
-
-    def watch(self, gathering: Gathering, gathered: Shards) -> None:
-        for member, shards in enumerate(gathered):
-            for host, shard in enumerate(shards):
-                if all(shard.shape) and shard.is_contiguous():
-                    place = _Place(gathering, member, host, shard.storage_offset())
-                    self._places[shard.untyped_storage().data_ptr()], self._shards[place] = place, shard
-
-    def _pack(self, x: Array) -> _SavedView | tuple[Array, int | None]:
-        is_plain = not is_dtensor(x) and self._xp.is_dense(x)
-        place = self._places.get(x.untyped_storage().data_ptr()) if is_plain and all(x.shape) else None
-        if place is not None and self._xp.dtype(x) == place.gathering.specs[place.member].dtype:
-            view = tuple(x.shape), tuple(x.stride()), x.storage_offset() - place.offset
-            return _SavedView(place, place.gathering.regathered(), place.version(), x is self._shards[place], *view)
-        if self._outer is not None:
-            return self._outer[0](x), None
-        if not is_plain:
-            return x, None
-        kept = self._modules.detached(x)  # a result that held on to its own node would never be freed
-        return kept, self._xp.version(kept)
-
-    def _unpack(self, packed: _SavedView | tuple[Array, int | None]) -> Array:
-        if isinstance(packed, _SavedView):
-            return self._restored(packed)
-        x, version = packed
-        if self._outer is not None:
-            return self._outer[1](x)
-        if version is not None and self._xp.version(x) != version:  # autograd leaves this check to the hooks
-            raise _modified(f"A tensor of shape {tuple(x.shape)}")
-        return x
-
-    def _restored(self, saved: _SavedView) -> Array:
-        place, gathering = saved.place, saved.place.gathering
-        if place.version() != saved.version or (saved.is_shard and gathering.has_new_data(place.member)):
-            raise _modified(f"The parameter {gathering.slots[place.member].path}")
-        held = self._shards.get(place)  # the layer may take gradients itself
-        shard = gathering.gathered_again()[place.member][place.host] if held is None else self._modules.detached(held)
-        return self._modules.strided(shard, saved.shape, saved.strides, shard.storage_offset() + saved.offset)
-
-
-def _modified(what: str) -> RuntimeError:
-    return RuntimeError(
-        f"{what}, which is needed for the gradient, has been modified by an inplace operation. Change it after the "
-        "backward pass, or change a copy."
-    )

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from hyper_parallel.base import Array, tree
+from hyper_parallel.base import Array, Framework, tree
 from hyper_parallel.base.modules import Module, Modules, Slot, modules_of, scopes
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import GatheredCopy
@@ -13,7 +13,10 @@ from hyper_parallel.layout import Axis, clash
 from hyper_parallel.tensor import TensorSpec, is_dtensor
 from hyper_parallel.tensor.trace import traced_from_here
 from hyper_parallel.training.fully_shard.bundles import Shards
-from hyper_parallel.training.fully_shard.gathering import Gathering, Regathered, Saver, grouped
+from hyper_parallel.training.fully_shard.gathering import Gathering, Regathered, grouped
+from hyper_parallel.training.fully_shard.precision import Precision
+from hyper_parallel.training.fully_shard.saving import Saver
+from hyper_parallel.training.fully_shard.schedule import Schedule
 
 
 def default_layers(modules: Modules, module: Module) -> Iterator[Module]:
@@ -39,33 +42,78 @@ def slots_around(modules: Modules, module: Module, is_layer: bool, layers: set[i
     return slots
 
 
-class Layer:
-    """Has a module's parameters gathered while it is called. Those that an outer layer has gathered are left alone."""
+class Policy(NamedTuple):
+    """What all layers of a model share."""
 
-    def __init__(self, module: Module, slots: Sequence[Slot], axes: tuple[Axis, ...]) -> None:
-        self._module, self._axes = module, axes
-        self._slots = [slot._replace(tensor=None) for slot in slots]
+    precision: Precision
+    schedule: Schedule
+
+    @classmethod
+    def of_old_pickles(cls) -> "Policy":
+        return cls(Precision(), Schedule(reshard_after_forward=True))
+
+
+class Layer:
+    """Has a module's parameters gathered while it is called. Those that an outer layer has gathered are left alone.
+
+    Those in `unsplit` only get their type for the call. A module with none at all just tells the schedule of its calls.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        slots: Sequence[Slot],
+        unsplit: Sequence[Slot],
+        axes: tuple[Axis, ...],
+        policy: Policy,
+        casts_inputs: bool,
+    ) -> None:
+        self._module, self._axes, self.policy, self._casts_inputs = module, axes, policy, casts_inputs
+        self._slots, self._unsplit = ([slot._replace(tensor=None) for slot in each] for each in (slots, unsplit))
         # The backward pass of a lookup does not need the table.
-        self._is_lookup = type(module).__name__ == "Embedding" and len(slots) == 1
+        self._is_lookup = type(module).__name__ == "Embedding" and len(slots) + len(unsplit) == 1
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"policy": Policy.of_old_pickles(), "_unsplit": [], "_casts_inputs": False} | state)
 
     def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tree:
-        modules = modules_of(self._module)
-        slots = self.split_parameters(modules)
-        if not slots:
+        if self._casts_inputs:
+            args, kwargs = self.policy.precision.cast_inputs((args, kwargs))
+        gatherings = self.gatherings()
+        if not gatherings and self._slots:
             return forward(*args, **kwargs)
-        drops = modules.is_recording() and not modules.is_recomputed(self._module)
-        run = _Run(self, modules, self._axes)
-        with run.scope(slots, Saver(modules, slots[0].tensor.spec.xp) if drops else None):
+        with self.policy.schedule.calling(self):
+            return self._run(gatherings, forward, args, kwargs) if gatherings else forward(*args, **kwargs)
+
+    def _run(self, gatherings: list[Gathering], forward: Callable[..., Any], args: Tree, kwargs: Tree) -> Tree:
+        modules = gatherings[0].modules
+        drops = modules.is_recording() and modules.can_hook_saving() and not modules.is_recomputed(self._module)
+        run = _Run(self, modules, is_needed_again=modules.is_recording() and not self._is_lookup)
+        with run.scope(gatherings, Saver(modules, gatherings[0].xp) if drops else None):
             result = forward(*args, **kwargs)
         if drops and not self._is_lookup:
-            _gather_again_at(modules, result, (args, kwargs), list(run.gatherings))
+            hook = functools.partial(self.gather_again, list(run.gatherings))
+            _hook_results(modules, gatherings[0].xp, result, (args, kwargs), traced_from_here(hook))
         return result
 
-    def split_parameters(self, modules: Modules) -> list[Slot]:
-        """The slots with what they hold now, if that needs gathering. A tied parameter is there once."""
-        held = [(slot, modules.current(slot)) for slot in self._slots]
-        split = {id(x): slot._replace(tensor=x) for slot, x in held if is_dtensor(x) and _is_split(x.spec, self._axes)}
-        return list(split.values())
+    def gatherings(self) -> list[Gathering]:
+        """For what the slots hold now, if that is split or of another type. A tied parameter is there once."""
+        modules, wanted = modules_of(self._module), {}
+        for slots, axes in (self._unsplit, ()), (self._slots, self._axes):
+            for slot in slots:
+                if is_dtensor(x := modules.current(slot)):
+                    over = axes if _is_split(x.spec, axes) else ()
+                    types = self.policy.precision.types(modules, slot.module, x.spec.dtype)
+                    if over or types.gathered != types.master:
+                        wanted[id(x)] = slot._replace(tensor=x), over, types
+        return grouped(modules, list(wanted.values()))
+
+    def gather_again(self, gatherings: list[Gathering], _: Array = None) -> None:
+        """For the backward pass, or for code that it recomputes."""
+        missing = [each for each in gatherings if not each.is_back]
+        with self.policy.schedule.turn(self, missing, again=True):
+            for gathering in missing:
+                gathering.gather_again()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -76,36 +124,50 @@ def _is_split(spec: TensorSpec, axes: tuple[Axis, ...]) -> bool:
 class _Run:
     """One call of a layer. Code that was checkpointed in it keeps it alive, and enters its `scope` again."""
 
-    def __init__(self, layer: Layer, modules: Modules, axes: tuple[Axis, ...]) -> None:
-        self._layer, self._modules, self._axes = layer, modules, axes
+    def __init__(self, layer: Layer, modules: Modules, is_needed_again: bool) -> None:
+        self._layer, self._modules, self._is_needed_again = layer, modules, is_needed_again
         self._is_recording = modules.is_recording()
         self.gatherings: dict[Gathering, Regathered] = {}
 
     @contextlib.contextmanager
-    def scope(self, slots: Sequence[Slot] = (), saver: Saver | None = None) -> Iterator[None]:
-        """A block in which the parameters are gathered. Without `slots`, it reuses what the backward pass gathered."""
+    def scope(self, first: Sequence[Gathering] = (), saver: Saver | None = None) -> Iterator[None]:
+        """A block in which the parameters are gathered. Without `first`, it reuses the gather of the backward pass."""
         with contextlib.ExitStack() as stack:
             stack.callback(scopes.reset, scopes.set((*scopes.get(), self.scope)))
             if saver is not None:
                 stack.enter_context(saver.saving())
-            for gathering in list(self.gatherings):
-                if gathering.is_current():
-                    self._hold(gathering, gathering.gather(again=True), stack, saver)
-            self._gather(stack, saver, slots)
+            if first:
+                self._take_turn(list(first), stack, saver)
+            else:
+                current = [each for each in self.gatherings if each.is_current()]
+                self._layer.gather_again(current)
+                for gathering in current:
+                    if gathering.is_current():  # a parameter that was gathered anew in the call may be in two
+                        self._hold(gathering, gathering.gather(again=True), stack, saver)
+                self._gather_rest(stack, saver)
             yield
 
-    def _gather(self, stack: contextlib.ExitStack, saver: Saver | None, slots: Sequence[Slot] = ()) -> None:
-        for group in grouped(slots or self._layer.split_parameters(self._modules), self._axes):
-            gathering = Gathering(self._modules, group, self._axes)
-            self.gatherings[gathering] = gathering.regathered()
+    def _take_turn(self, gatherings: list[Gathering], stack: contextlib.ExitStack, saver: Saver | None) -> None:
+        schedule = self._layer.policy.schedule
+        with schedule.turn(self._layer, gatherings):
+            gathered = [gathering.gather() for gathering in gatherings]
+        if self._is_needed_again and any(each.nbytes for each in gatherings) and schedule.keeps():
+            schedule.keep(self._layer, [each.kept(shards) for each, shards in zip(gatherings, gathered) if each.nbytes])
+        for gathering, shards in zip(gatherings, gathered):
+            self._hold(gathering, shards, stack, saver)
+
+    def _gather_rest(self, stack: contextlib.ExitStack, saver: Saver | None) -> None:
+        """Gather the parameters that have changed since the call began."""
+        for gathering in self._layer.gatherings():
             self._hold(gathering, gathering.gather(), stack, saver)
 
     def _hold(self, gathering: Gathering, gathered: Shards, stack: contextlib.ExitStack, saver: Saver | None) -> None:
         def regather(member: int) -> None:
             if self._is_recording:
                 gathering.check_layout(member)
-            self._gather(stack, saver)
+            self._gather_rest(stack, saver)
 
+        self.gatherings[gathering] = gathering.regathered()
         for member, (slot, shards, spec) in enumerate(zip(gathering.slots, gathered, gathering.specs)):
             again = functools.partial(regather, member)
             stack.callback(GatheredCopy(slot.tensor, slot.path, shards, spec, self._modules.no_grad, again).release)
@@ -113,9 +175,8 @@ class _Run:
             saver.watch(gathering, gathered)
 
 
-def _gather_again_at(modules: Modules, result: Tree, inputs: Tree, gatherings: list[Gathering]) -> None:
-    """Have the first gradient that reaches `result` gather the parameters again."""
-    xp, hook = gatherings[0].xp, traced_from_here(functools.partial(_gather_again, gatherings))
+def _hook_results(modules: Modules, xp: Framework, result: Tree, inputs: Tree, hook: Callable[[Array], None]) -> None:
+    """Have `hook` called when a gradient reaches what a layer has computed."""
 
     def origins(values: Tree) -> dict[int, Array]:
         shards = [shard for tensor in tree.leaves(values, is_dtensor) for shard in tensor.shards]
@@ -125,8 +186,3 @@ def _gather_again_at(modules: Modules, result: Tree, inputs: Tree, gatherings: l
     for key, origin in origins(result).items():
         if key not in passed_on:
             origin.register_hook(hook)
-
-
-def _gather_again(gatherings: list[Gathering], _: Array) -> None:
-    for gathering in gatherings:
-        gathering.gather_again()

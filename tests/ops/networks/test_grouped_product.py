@@ -1,9 +1,11 @@
 """MindSpore's samples of the ops behind an expert layer. Its fused forms are tested with its adapters."""
 
 import numpy as np
+import pytest
 
+import hyper_parallel as hp
 from tests.support.borrowed import against_torch
-from tests.support.frameworks import floats, ops, torch
+from tests.support.frameworks import Tensors, floats, ops, to_numpy, torch
 from tests.support.samples import Sample, verified
 
 
@@ -27,3 +29,16 @@ SAMPLES = [
     ),
 ]
 test_matches_one_device = verified(SAMPLES)
+
+
+@pytest.mark.parametrize("framework", ["torch", "mindspore"])
+def test_split_tokens_in_their_experts_order_are_each_multiplied_once(framework):
+    tensors, line = Tensors(framework), hp.Layout((2,), ("dp",))
+    x, matrices, ends = EXPERTS
+    order, product = np.array([3, 0, 4, 2, 1]), torch._grouped_mm if framework == "torch" else grouped
+    rows = tensors.distribute(x, line("dp", None))[tensors(order)]
+    with hp.strict(), hp.trace() as traced:
+        result = product(rows, tensors.distribute(matrices, line(None, None, None)), tensors(ends, np.int32))
+    assert result.layout == line("dp", None).with_shape((5, 4))
+    assert [record.kind for record in traced.collectives] == ["reduce_scatter"]
+    np.testing.assert_allclose(to_numpy(result), np.einsum("mk,mkn->mn", x[order], matrices[[0, 0, 0, 2, 2]]), 1e-5)

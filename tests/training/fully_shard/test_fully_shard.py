@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.training.fully_shard import gathering
+from hyper_parallel.training.fully_shard import bundles
 from tests.support.frameworks import floats, ms, nn, to_numpy, torch
 from tests.support.processes import Ranks
 
@@ -163,17 +163,20 @@ def test_nothing_is_gathered_that_the_plan_splits_over_the_axis_or_on_one_rank()
 @pytest.mark.parametrize("recompute", [None, "around", "inside"])
 @pytest.mark.parametrize("framework", ["torch", "mindspore"])
 def test_gathered_weights_are_freed_when_their_layer_has_run(framework, recompute, frozen, monkeypatch):
-    buffers, gather = [], gathering.Bundle.gather
+    buffers, gather = [], bundles.Bundle.start_gather
 
     def watching(bundle, xp, *args):
+        return gather(bundle, xp, *args).then(lambda gathered: watched(xp, gathered))
+
+    def watched(xp, gathered):
         """Each shard is backed by a NumPy array, which dies with the last tensor that uses its memory."""
         alive.append({layer for layer, ref in buffers if ref() is not None})
-        arrays = [[xp.to_numpy(shard).copy() for shard in member] for member in gather(bundle, xp, *args)]
+        arrays = [[xp.to_numpy(shard).copy() for shard in member] for member in gathered]
         buffers.extend((len(alive), weakref.ref(array)) for member in arrays for array in member)
         return [list(map(xp.from_numpy, member)) for member in arrays]
 
     alive = []
-    monkeypatch.setattr(gathering.Bundle, "gather", watching)
+    monkeypatch.setattr(bundles.Bundle, "start_gather", watching)
     gc.disable()
     try:
         (check_torch if framework == "torch" else check_mindspore)(LINE, recompute=recompute, frozen=frozen)
@@ -270,6 +273,37 @@ def test_a_custom_function_autocast_and_inference():
     assert_same_gradients(model, reference)
     with torch.inference_mode():
         torch.testing.assert_close(model(x).full_tensor(), reference(x))
+
+
+@pytest.mark.parametrize("kind", ["hp.experts", "grouped"])
+def test_ranks_share_the_products_of_experts(kind):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    class Mixture(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = (torch.nn.Parameter(torch.tensor(floats(3, 4, 4, seed=i))) for i in range(2))
+
+        def forward(self, x, chosen):
+            if kind == "hp.experts":
+                return hp.experts(x, chosen, x[:, :2], self.up, self.down, torch.tanh)
+            experts, order = chosen.flatten().sort(stable=True)  # as transformers does
+            ends = experts.float().histc(3, 0, 2).cumsum(0, dtype=torch.int32)
+            return torch._grouped_mm(torch._grouped_mm(x[order // 2], self.up, ends).tanh(), self.down, ends)
+
+    def run(model, *inputs):
+        with FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: rows}) as counter:
+            result = model(*inputs)
+        result.square().sum().backward()
+        return counter.get_total_flops()
+
+    def rows(shape, *_, **__):
+        return shape[0]
+
+    inputs = torch.tensor(floats(5, 4)), torch.tensor(IDS[:, :2] % 3)
+    model, reference = hp.fully_shard(Mixture(), LINE), Mixture()
+    assert run(model, *(batch(each, LINE) for each in inputs)) == run(reference, *inputs) > 0  # over all ranks
+    assert_same_gradients(model, reference)
 
 
 def test_running_statistics_are_kept_in_mindspore():

@@ -196,8 +196,10 @@ ADAPTERS.serve("Imag", "ImagView")(lambda func, input: dispatch(pointwise.imag, 
 
 @ADAPTERS.local(pointwise.cast)
 def _cast(x: Tensor, dtype: DType, device: str | None = None) -> Tensor:
-    x = ops.cast(x, NATIVE_DTYPES[dtype])
-    return x if device in (None, x.device) else x.to(device)
+    result = ops.cast(x, NATIVE_DTYPES[dtype])
+    for observer in FRAMEWORK.cast_observers:
+        observer.note_cast(x, result)
+    return result if device in (None, result.device) else result.to(device)
 
 
 def _probe(x: Tensor) -> Tensor:

@@ -4,7 +4,9 @@ Autograd knows only the shards. So it is asked for the gradients of the local Pa
 local outputs, and the replicas' terms are then summed in buckets.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 import mindspore as ms
@@ -22,8 +24,12 @@ from hyper_parallel.layout import LINEAR
 from hyper_parallel.tensor import DTensor, Why, before_backward, settled, whole, wrap
 from hyper_parallel.tensor.gradients.buckets import local_gradients, reduce_gradients
 from hyper_parallel.tensor.gradients.deferral import deferring, pending_gradient
+from hyper_parallel.tensor.gradients.passes import backward_pass
 
 _WHY = Why("value_and_grad", "the gradient starts from a settled value", asked=True)
+
+is_higher_order: ContextVar[bool] = ContextVar("is_higher_order", default=False)
+"""Whether the running function is differentiated within another that is."""
 
 Weights: TypeAlias = Parameter | Iterable[Parameter] | None
 
@@ -126,12 +132,15 @@ def differentiate(
         if has_aux and not (isinstance(value, tuple) and len(value) > 1):
             raise ValueError(f"With has_aux, the function must return (loss, ...), but it returned {value!r}.")
         values.append(value)
-        return _root(value[0] if has_aux else value, sens)
+        root = _root(value[0] if has_aux else value, sens)
+        running.enter_context(backward_pass())
+        return root
 
     finish = _pending_gradients if deferring.get() else true_gradients
     with resting(*weights):
         flat, leaves = shards_of(inputs), shards_of(weights)
-        with private.abandoning_on_error():
+        with private.abandoning_on_error(), contextlib.ExitStack() as running:
+            running.callback(is_higher_order.reset, is_higher_order.set(private.is_recording()))
             found = ms.grad(on_shards, tuple(range(len(flat))) or None, leaves or None)(*flat)
         grads = finish(tree.leaves(found, is_array), [*inputs, *weights])
     by_position = tree.replace_leaves(tuple(args[position] for position in positions), grads, is_array)

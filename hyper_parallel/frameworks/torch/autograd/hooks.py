@@ -21,6 +21,7 @@ from hyper_parallel.frameworks.torch.autograd.accumulators import Hooks, run_hoo
 from hyper_parallel.frameworks.torch.autograd.graph import edge_of
 from hyper_parallel.tensor import DTensor
 from hyper_parallel.tensor.gradients.buckets import local_gradients
+from hyper_parallel.tensor.gradients.passes import backward_pass
 
 _KEY = "hyper_parallel.hooks"
 
@@ -84,6 +85,7 @@ def hooks_of(tensor: DTensor) -> Hooks:
     return junction.hooks
 
 
+@backward_pass()
 def _run_backward(
     run: Kernel, roots: Sequence[Tensor], seeds: Sequence[Tensor | None], *args: Any, **kwargs: Any
 ) -> Any:
