@@ -5,6 +5,7 @@ compiled once for each device and element type, and takes any shape, offset, key
 """
 
 import functools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -129,7 +130,7 @@ def _is_fusable(x: DTensor) -> bool:
 
 def _has_become_worthwhile(target: Target, layout: Layout, shards: int) -> bool:
     """Every rank counts the first rank's elements, so that all compile in the same call and wait only once."""
-    elements = np.prod(layout.local_shape(layout.mesh.rank_list[0]))
+    elements = math.prod(layout.local_shape(layout.mesh.rank_list[0]))
     each = _SECONDS_ON_HOST if target[0].type == "cpu" else _SECONDS_ON_DEVICE
     _spent[target] += shards * (_SECONDS_PER_CALL + elements * each)
     return _spent[target] >= PATIENCE and settings.timeout() >= SHORTEST_TIMEOUT
