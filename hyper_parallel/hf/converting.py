@@ -34,5 +34,5 @@ def converted(model: PreTrainedModel, saved: Mapping[Hashable, Stored]) -> dict[
             f"transformers cannot make {listed(failed)} from the stored tensors. See that the folder is complete, and "
             "that its config.json is this model's."
         )
-    placed = {name: _Converted(name, entry_of(lazy), None, (), TensorFile, lazy) for name, lazy in found.items()}
-    return {**dict.fromkeys(sorted(unexpected)), **placed}
+    state: dict[Hashable, Saved] = dict.fromkeys(sorted(unexpected))
+    return state | {name: _Converted(name, entry_of(lazy), None, (), TensorFile, lazy) for name, lazy in found.items()}

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ Reader = Callable[[Indices, Tensor], None]
 A meta tensor stands for a rank that takes part in the reading, but does not want the values.
 """
 
-Device = torch.device | str
+Device: TypeAlias = torch.device | str
 
 BLOCK_BYTES = 4 << 20
 

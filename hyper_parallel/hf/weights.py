@@ -31,7 +31,7 @@ def indices_of(box: Box) -> Indices:
 
 def open_weights(paths: Iterable[str | Path]) -> dict[str, Lazy]:
     """The tensors in safetensors files, or in pickles, which `transformers` maps into memory."""
-    weights = {}
+    weights: dict[str, Lazy] = {}
     for path in map(Path, paths):
         if path.suffix != ".safetensors":
             weights |= {name: as_lazy(tensor) for name, tensor in load_state_dict(path).items()}

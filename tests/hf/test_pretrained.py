@@ -101,6 +101,12 @@ def test_a_round_trip_is_that_of_one_device(kind, axes, options, stored, tmp_pat
     assert_saves_alike(model, expected, tmp_path, max_shard_size="1GB" if kind == "mixtral" else 3000)
 
 
+def test_a_precision_policy_leaves_the_stored_type_alone(stored):
+    model = hp.hf.from_pretrained(stored / "llama", mesh_of(dp=2), fully_shard="dp", param_dtype=torch.bfloat16)
+    assert_same_model(model, AutoModelForCausalLM.from_pretrained(stored / "llama"))
+    assert model(TOKENS).logits.dtype == torch.bfloat16
+
+
 def test_each_element_is_read_once_and_sent_at_most_once(stored, tmp_path):
     mesh = mesh_of(dp=3)
     with mock.patch.object(weights, "_read_file", wraps=weights._read_file) as read:
@@ -294,6 +300,7 @@ def test_on_ranks():
         model.save_pretrained(shared / "ours")
         expected.save_pretrained(own / "theirs")
         assert contents(shared / "ours") == contents(own / "theirs")
+        together("test", lambda: None)  # all have looked before the folder changes again
 
         def fill_the_disk(path, entries, values):
             next(values(next(iter(entries))))
