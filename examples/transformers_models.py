@@ -1,4 +1,4 @@
-"""Shards an unmodified `transformers` model by a plan, and compares it with one device.
+"""Shards an unmodified `transformers` model by its own plan, and compares it with one device.
 
 python examples/transformers_models.py distilgpt2                   # two simulated ranks
 hyper-parallel run -n 2 examples/transformers_models.py smollm2     # two processes, and likewise with torchrun
@@ -12,34 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hyper_parallel as hp
 
-HEAD = 64  # the width of an attention head, in both models
-
-# GPT-2 stores its weights as (inputs, outputs), with Q, K and V side by side in one matrix.
-GPT2_PLAN = {
-    "*.wte.weight": ("tp", None),
-    "*.c_attn.weight": (None, hp.Blocked("tp", groups=3, unit=HEAD)),
-    "*.c_attn.bias": (hp.Blocked("tp", groups=3, unit=HEAD),),
-    "*.attn.c_proj.weight": (hp.Blocked("tp", unit=HEAD), None),
-    "*.c_fc.weight": (None, "tp"),
-    "*.c_fc.bias": ("tp",),
-    "*.mlp.c_proj.weight": ("tp", None),
-}
-
-# Three query heads share each of the three key heads, so two ranks get 6 and 3 query heads, and 2 and 1 key heads.
-LLAMA_PLAN = {
-    "*.embed_tokens": hp.VocabParallel("tp"),
-    "*.q_proj": hp.ColumnParallel("tp", unit=3 * HEAD),
-    "*.[kv]_proj": hp.ColumnParallel("tp", unit=HEAD),
-    "*.o_proj": hp.RowParallel("tp", unit=3 * HEAD),
-    "*.gate_proj": hp.ColumnParallel("tp"),
-    "*.up_proj": hp.ColumnParallel("tp"),
-    "*.down_proj": hp.RowParallel("tp"),
-}
-
-MODELS = {
-    "distilgpt2": ("distilbert/distilgpt2", GPT2_PLAN),
-    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", LLAMA_PLAN),
-}
+MODELS = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
 def run(model, tokens, new_tokens):
@@ -58,18 +31,18 @@ def error(sharded, plain):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("model", help=f"{', '.join(MODELS)}, or any causal language model's name or folder")
     parser.add_argument("--tp", type=int, default=2, help="tensor-parallel ranks (default: 2)")
     parser.add_argument("--prompt", default="The best way to split a matrix over two machines is")
     parser.add_argument("--new-tokens", type=int, default=16)
     options = parser.parse_args()
 
-    name, plan = MODELS[options.model]
+    name = MODELS.get(options.model, options.model)
     mesh = hp.init_device_mesh("cpu", (options.tp,), mesh_dim_names=("tp",))
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(options.prompt, return_tensors="pt").input_ids
     plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    sharded = hp.shard_module(copy.deepcopy(plain), mesh, plan)
+    sharded = hp.shard_module(copy.deepcopy(plain), mesh, hp.hf.plan(plain, tp="tp"))
 
     with hp.trace() as traced:
         logits, loss, grads, text = run(sharded, tokens, options.new_tokens)

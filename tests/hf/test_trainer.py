@@ -268,6 +268,7 @@ def test_it_combines_with_another_subclass(tmp_path):
         pass
 
     def generated(kind, model):
+        model.config.pad_token_id = 0
         limit = transformers.GenerationConfig(max_new_tokens=2, pad_token_id=0)
         options = {"predict_with_generate": True, "generation_config": limit}
         args = transformers.Seq2SeqTrainingArguments(str(tmp_path), use_cpu=True, **options)
