@@ -41,7 +41,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_lists_exactly_the_public_api():
     listed = set(re.findall(r"`hp\.(\w+)", text_of(ROOT / "docs" / "api.md")))
-    assert listed == {*hp.__all__, "from_torch_dtensor", "to_torch_dtensor"}
+    assert listed == {*hp.__all__, "hf", "from_torch_dtensor", "to_torch_dtensor"}
 
 
 def test_importing_the_package_imports_no_framework():
