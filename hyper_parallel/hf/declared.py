@@ -37,7 +37,7 @@ _STYLES = {
 }
 ROLES = {style: role for role, styles in _STYLES.items() for style in styles.split()}
 
-Layers = Mapping[str, nn.Module]
+Layers = dict[str, nn.Module]
 """A model's modules by their paths, as they were before any wrapping."""
 
 

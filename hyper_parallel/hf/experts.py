@@ -9,7 +9,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from hyper_parallel.base import LayoutError
 from hyper_parallel.base.modules import modules_of
 from hyper_parallel.hf import private
-from hyper_parallel.layout import Blocked, DeviceMesh
+from hyper_parallel.layout import Blocked, DeviceMesh, WrittenEntry
 from hyper_parallel.ops.networks.expert_layer import experts
 from hyper_parallel.training.plans.styles import Entries, Setup, Style
 from hyper_parallel.training.plans.wrappers import innermost
@@ -32,11 +32,14 @@ class RoutedExperts(Style):
     def entries(self, path: str, module: nn.Module, parameters: dict[str, Tensor], mesh: DeviceMesh) -> Entries:
         if not is_experts(module):
             raise LayoutError(f"{self} needs fused experts of transformers, but {path!r} is a {type(module).__name__}.")
-        projected = self.tp
+        projected: WrittenEntry = self.tp
         if self.tp and module.has_gate:
             projected = Blocked(self.tp, groups=2) if module.is_concatenated else Blocked(self.tp, unit=2)
         up, order = _up_name(module), -1 if module.is_transposed else 1
-        entries = {up: (self.ep, *(projected, None)[::order]), "down_proj": (self.ep, *(None, self.tp)[::order])}
+        entries: Entries = {
+            up: (self.ep, *(projected, None)[::order]),
+            "down_proj": (self.ep, *(None, self.tp)[::order]),
+        }
         if module.has_bias:
             entries |= {f"{up}_bias": (self.ep, projected), "down_proj_bias": (self.ep, None)}
         return entries

@@ -68,6 +68,14 @@ class Lazy(Tensor):
             alias = _snapshot(args[0])
             alias.contents = args[0].contents
             return alias
+        if any(x.is_meta and not _is_lazy(x) for x in tree.leaves((args, kwargs), torch.is_tensor)):
+            raise CheckpointError(
+                f"{func} combines a weight with a tensor that was made on the meta device, and so has no values. "
+                "Use hp.save and hp.load for this model, or pass save_original_format=False to save_pretrained."
+            )
+        if func in _FILLED and isinstance(args[0], torch.nn.Parameter) and args[0].nbytes <= BLOCK_BYTES:
+            # An initialiser's scratch tensor, to parts of which it may write.
+            return func(_blank(args[0]), *args[1:], **{**kwargs, "device": kwargs.get("device") or "cpu"})
         if func not in _RULES and private.is_composite(func):
             return private.run_composite(func, *args, **kwargs)
         if private.schema_of(func).is_mutable:
@@ -76,6 +84,13 @@ class Lazy(Tensor):
         result = _RULES[func](*args, **kwargs) if func in _RULES else _computed(func, args, kwargs)
         for each in tree.leaves(result, _is_lazy):
             each.contents.is_view = func.is_view
+        return result
+
+    def __getitem__(self, key: Any) -> "Lazy":
+        """PyTorch would make a list a tensor on the device that this claims, where it may have no values."""
+        items = key if isinstance(key, tuple) else (key,)
+        items = tuple(torch.tensor(x, device="cpu") if isinstance(x, list) and x else x for x in items)
+        result: Lazy = super().__getitem__(items)
         return result
 
     def derived(self, reader: Reader, shape: Sequence[int]) -> "Lazy":
@@ -299,6 +314,7 @@ def _new_zeros(x: Lazy, shape: Sequence[int], *, dtype: torch.dtype | None = Non
 
 
 _NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
+_FILLED = aten.zeros_like.default, aten.ones_like.default, aten.full_like.default, aten.empty_like.default
 _RESHAPES = aten.view.default, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims
 _RULES: dict[OpOverload, Callable[..., Any]] = {
     **{func: _reshaping(func) for func in _RESHAPES},

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
 from hyper_parallel.base import LayoutError
@@ -72,7 +72,7 @@ def from_pretrained(
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
     weights = _take_weights(model)
     if plan is None:
-        plan = plans.plan(model, tp=tp, ep=ep) if tp or ep else {}
+        plan = plans.plan(model, tp=tp, ep=ep) if tp or ep or isinstance(model, PreTrainedModel) else {}
     if fully_shard is None:
         shard_module(model, mesh, plan, initialize=False)
     else:

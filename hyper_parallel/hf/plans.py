@@ -48,9 +48,10 @@ def plan(model: nn.Module, *, tp: Axes | None = None, ep: Axes | None = None) ->
                 f'hp.hf.plan takes the name of a mesh axis, as in {name}="{name}", but got {name}={axes!r}.'
             )
     layers = _unwrapped(model)
-    within_experts = None if set(_names(tp)) & set(_names(ep)) else tp
-    entries = {path: RoutedExperts(ep, within_experts) for path, layer in layers.items() if is_experts(layer)}
-    routed = tuple(f"{path}." for path in entries)
+    within_experts = None if _overlap(tp, ep) else tp
+    experts = [path for path, layer in layers.items() if is_experts(layer)]
+    entries: dict[str, PlanEntry] = dict.fromkeys(experts, RoutedExperts(ep, within_experts))
+    routed = tuple(f"{path}." for path in experts)
 
     def others(roles: Mapping[str, Role]) -> dict[str, Role]:
         return {name: role for name, role in roles.items() if not f"{name}.".startswith(routed)}
@@ -67,6 +68,10 @@ def plan(model: nn.Module, *, tp: Axes | None = None, ep: Axes | None = None) ->
 
 def _names(axes: Axes | None) -> tuple[str, ...]:
     return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+
+
+def _overlap(tp: Axes | None, ep: Axes | None) -> bool:
+    return bool(set(_names(tp)) & set(_names(ep)))
 
 
 def _unwrapped(model: nn.Module) -> Layers:
@@ -95,14 +100,14 @@ def _parameter_entries(
     layers: Layers, roles: Mapping[str, Role], stacked: Sequence[str], tp: Axes | None, ep: Axes | None
 ) -> dict[str, PlanEntry]:
     """For parameters that a plan names itself. A vector, such as attention's sinks, is too small to be worth it."""
-    entries = {}
+    entries: dict[str, PlanEntry] = {}
     for name in (name for name in dict.fromkeys([*roles, *stacked]) if name not in layers):
         path, _, attribute = name.rpartition(".")
         dims: list[WrittenEntry] = [None] * own_parameters(layers[path])[attribute].ndim
         role = roles.get(name, Role.WHOLE)
         if name in stacked:
             dims[0] = ep
-        if tp and role is not Role.WHOLE and len(dims) > 1 and not set(_names(tp)) & set(_names(dims[0])):
+        if tp and role is not Role.WHOLE and len(dims) > 1 and not (name in stacked and _overlap(tp, ep)):
             is_packed = role in (Role.PACKED_COLUMN, Role.PACKED_ROW)
             dims[-1 if role in (Role.ROW, Role.PACKED_ROW) else -2] = Blocked(tp, groups=2) if is_packed else tp
         if any(dims):

@@ -100,3 +100,14 @@ def test_what_cannot_be_done_raises():
         as_lazy(PLAIN)[0].zero_()
     with pytest.raises(CheckpointError, match=r"\[\(12, 12\), \(12, 11\)\] cannot be joined"):
         torch.cat([as_lazy(PLAIN), PLAIN[:, 1:]])
+
+
+def test_what_is_made_on_the_claimed_device_keeps_its_values_or_raises():
+    plain = torch.arange(24.0).view(2, 4, 3)
+    lazy = Lazy(as_lazy(plain).contents.reader, plain.shape, plain.dtype, "meta")  # as a weight that is being saved
+    assert torch.equal(lazy[:, [0, 3]].read(), plain[:, [0, 3]])
+    with pytest.raises(CheckpointError, match="made on the meta device"):
+        lazy[:, torch.arange(2, device=lazy.device)]
+    blank = torch.zeros_like(torch.nn.Parameter(lazy))
+    blank[0] = 1
+    assert blank.sum().item() == 12

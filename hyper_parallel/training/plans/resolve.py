@@ -92,7 +92,7 @@ def resolve_plan(modules: Modules, model: Module, mesh: DeviceMesh, plan: Plan) 
     return resolved
 
 
-def _layer_names(layers: Mapping[str, Module], originals: Mapping[str, str]) -> Names:
+def _layer_names(layers: Mapping[str, Module], originals: dict[str, str]) -> Names:
     """Of the modules that share an original path, the outermost wrapper answers to it."""
     return {original: [path] for path, original in reversed(originals.items())} | {path: [path] for path in layers}
 
