@@ -93,6 +93,15 @@ class Lazy(Tensor):
         result: Lazy = super().__getitem__(items)
         return result
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Some initialisers set a few elements of a small weight, even after it is loaded."""
+        if self.contents.is_view or self.nbytes > BLOCK_BYTES or self.is_meta:
+            super().__setitem__(key, value)
+            return
+        values = self.read()
+        values[key] = value.read() if isinstance(value, Lazy) else value
+        self.contents.reader = as_lazy(values).contents.reader
+
     def derived(self, reader: Reader, shape: Sequence[int]) -> "Lazy":
         return Lazy(reader, shape, self.dtype, self.device)
 

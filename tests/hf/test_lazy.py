@@ -111,3 +111,9 @@ def test_what_is_made_on_the_claimed_device_keeps_its_values_or_raises():
     blank = torch.zeros_like(torch.nn.Parameter(lazy))
     blank[0] = 1
     assert blank.sum().item() == 12
+
+
+def test_elements_of_a_small_weight_can_be_set():
+    lazy = as_lazy(torch.zeros(3))
+    lazy[-1] = -1.0
+    assert lazy.read().tolist() == [0, 0, -1]
