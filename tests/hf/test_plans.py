@@ -124,7 +124,7 @@ def test_entries_for_bare_parameters_combine():
 def test_a_users_own_styles_count():
     plain = one_layer("phi3", tie_word_embeddings=True)
     own = {"model.layers.*.mlp.gate_up_proj": "packed_colwise", "model.embed_tokens": "embedding_colwise"}
-    plain.tp_plan = plain.tp_plan | own
+    plain.tp_plan.update(own)
     del plain.tp_plan["lm_head"]
     model, _ = checked(plain, GRID, tp="tp")
     assert rows(model.model.layers[0].mlp.gate_up_proj.weight) == [22, 20, 22, 20]
