@@ -43,6 +43,6 @@ def measure() -> Iterator[Result]:
     for engine in ENGINES:
         pair = {name: timings[name] for name in (f"by hand on {engine}", f"ours on {engine}")}
         ratios = pair[f"ours on {engine}"] / pair[f"by hand on {engine}"]
-        yield Result.of(f"GPT-2 training step on {engine}, to one by hand", ratios, 1.1, detail=medians(pair, "s"))
+        yield Result.of(f"GPT-2 training step on {engine}, to one by hand", ratios, 1.05, detail=medians(pair, "s"))
     ratios, detail = timings["ours on gloo"] / timings["DTensor"], medians({"DTensor": timings["DTensor"]}, "s")
     yield Result.of("the same on gloo, to DTensor's", ratios, 1.0, detail=detail)

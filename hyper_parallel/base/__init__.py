@@ -10,6 +10,7 @@ from hyper_parallel.base.framework import (
     Framework,
     Index,
     Kernel,
+    Layer,
     Piece,
     find_framework,
     framework_named,

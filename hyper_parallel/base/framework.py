@@ -51,6 +51,18 @@ def outer_index(index: Index, shape: Sequence[int]) -> tuple[slice | np.ndarray 
 ArraysFunction = Callable[[list[Array]], list[Array]]
 
 
+class Layer(NamedTuple):
+    """Which arguments of a product are an input, a weight matrix and perhaps a bias."""
+
+    x: int
+    weight: int
+    bias: int | None
+    is_transposed: bool  # whether the weight is (out, in)
+
+    def operands(self, args: Sequence[Array]) -> tuple[Array, Array, Array | None]:
+        return args[self.x], args[self.weight], None if self.bias is None else args[self.bias]
+
+
 class Framework(abc.ABC):
     """The local primitives of one framework. A new array lies on the device of the array that it is made from.
 
@@ -262,6 +274,14 @@ class Framework(abc.ABC):
     def autograd_node(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
         """The framework's custom function. `backward` gets None for unused outputs, and may itself be recorded."""
         return forward(inputs)
+
+    def label_node(self, x: Array, label: object) -> None:
+        """Keep `label` on the `autograd_node` that made `x`, for whoever reads the graph."""
+        return
+
+    def with_gradients_apart(self, kernel: Kernel, layer: Layer) -> Kernel:
+        """The kernel of a product, whose weight's gradient a backward pass can then postpone."""
+        return kernel
 
     def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
         """The gradients of a scalar function of plain tensors (zeros for ignored ones), if there is autograd."""

@@ -11,7 +11,7 @@ from hyper_parallel.base import Array, Kernel, framework_of, tree
 from hyper_parallel.dispatch.describe import is_tensor
 from hyper_parallel.dispatch.results import Fit, Results
 from hyper_parallel.dispatch.write import after_write, assign, before_write
-from hyper_parallel.layout import DeviceMesh, Layout, acting_as
+from hyper_parallel.layout import DeviceMesh, Layout, acting_as, count
 from hyper_parallel.tensor import (
     DTensor,
     Operand,
@@ -27,6 +27,7 @@ from hyper_parallel.tensor import (
     spec_of,
     storage_of,
 )
+from hyper_parallel.tensor.gradients.early_sums import with_early_sum
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -94,6 +95,7 @@ class Executable:
         if decision.outputs is not None:
             apart = [] if decision.returns_view else places
             self._results = Results(decision.why.op, decision.outputs, apart, decision.is_trusted, decision.fit)
+        self._weights = [] if self._written or decision.returns_view else _weights(decision, places)
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         """Move the operands, run each hosted rank's kernel, and then carry out the writes or wrap the results."""
@@ -115,11 +117,19 @@ class Executable:
         if self._results is None:
             return results[0]
         result = self._results.wrap(results, inputs)
+        if self._weights:
+            self._offer_early_sum(result, inputs)
         if self._viewed is not None:
             storage = storage_of(inputs[self._viewed])
             for view in (result,) if isinstance(result, DTensor) else tree.leaves(result, is_dtensor):
                 storage.add(view)
         return result
+
+    def _offer_early_sum(self, result: Any, inputs: Args) -> None:
+        first = result[0] if isinstance(result, (tuple, list)) else result
+        needs_grad = first.spec.xp.needs_grad
+        if needs_grad(first.shards[0]) and any(needs_grad(inputs[place].shards[0]) for place in self._weights):
+            first.shards = with_early_sum(first.shards, first.spec, self.decision.why.op)
 
     def _moved(self, given: Args) -> Args:
         decision, inputs = self.decision, list(given)
@@ -154,6 +164,18 @@ class Executable:
                 after_write(given[place])
             else:
                 assign(given[place], inputs[place], self.decision.why.op)
+
+
+def _weights(decision: Decision, places: Sequence[int]) -> list[int]:
+    """Where an op with a replicated result has operands of another shape, as a norm or a lookup has its weights.
+
+    If they are trained, the result is where a backward pass may sum early, so that their gradients need no sum.
+    """
+    result = decision.outputs[0] if decision.outputs and decision.is_trusted and len(places) > 1 else None
+    if result is None or not result.shape or count(result.replicated_axes) == 1:
+        return []
+    layouts = [layout for layout in decision.inputs if layout is not None]
+    return [place for place, layout in zip(places, layouts) if layout.shape != result.shape]
 
 
 def _move_of(x: Operand, place: int, layout: Layout, own: bool) -> _Move:

@@ -5,12 +5,17 @@ The data, column, row and 2-D parallel forms are all cases of that one rule.
 
 import collections
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from hyper_parallel.base import ArgumentError, tree
-from hyper_parallel.dispatch import Call, Number, is_spec
+from hyper_parallel.base import ArgumentError, Kernel, Layer, tree
+from hyper_parallel.dispatch import Call, InferResult, Number, is_spec
+from hyper_parallel.layout import Layout, count
 from hyper_parallel.ops.rules import FactorOp, Label, Labels, Linearity, Signature, checked_dim, signature_of, trailing
+
+LEAST_POSTPONED = 1 << 16
+"""The elements of a weight from which computing its gradient apart is worth the time that this takes."""
 
 
 def contracted(inputs: Sequence[Labels], output: Labels, broadcast: Sequence[Label] = ()) -> Signature:
@@ -33,6 +38,30 @@ class Contraction(FactorOp):
 
     prices_own_sums = True
 
+    def layer_of(self, call: Call) -> Layer | None:
+        """The roles of the arguments, if this call can be that of a linear layer."""
+        return None
+
+    def get_expand_impl(self, func: Kernel, infer_result: InferResult, cache_values: Call) -> Kernel | None:
+        layer = None if cache_values.kwargs else self.layer_of(cache_values)
+        kernel = func
+        if layer is not None and _is_column_parallel(layer, cache_values, infer_result[0][0]):
+            kernel = cache_values.tensors[0].xp.with_gradients_apart(func, layer)
+        return super().get_expand_impl(kernel, infer_result, cache_values) or (None if kernel is func else kernel)
+
+
+def _is_column_parallel(layer: Layer, call: Call, result: Layout) -> bool:
+    """Whether the input's gradient will be summed, and the weight's is large enough to hide some of that."""
+    x, weight, bias = layer.operands(call)
+    if (
+        x.ndim < 2
+        or weight.ndim != 2
+        or weight.dtype.kind != "f"
+        or (bias is not None and bias.shape != result.sizes[-1:])
+    ):
+        return False
+    return count(result.splits[-1].axes) > 1 and math.prod(weight.shape) >= LEAST_POSTPONED
+
 
 class Product(Contraction):
     """Sums over the dims that its result lacks, which leaves a pending sum where they are split."""
@@ -43,6 +72,9 @@ class Product(Contraction):
     def signature(self, call: Call) -> Signature:
         signature = signature_of(self.op_name, self.pattern, call.tensors)
         return contracted(signature.inputs, signature.outputs[0], tuple(signature.broadcast))
+
+    def layer_of(self, call: Call) -> Layer | None:
+        return Layer(0, 1, None, False) if self is mm else None
 
 
 class MatMul(Product):
@@ -57,6 +89,10 @@ class MatMul(Product):
         left, right = (*rows, "k")[:: -1 if transpose_a else 1], ("k", *columns)[:: -1 if transpose_b else 1]
         batch = trailing(max(a.ndim, b.ndim) - 2)
         return contracted([trailing(a.ndim - 2) + left, trailing(b.ndim - 2) + right], batch + rows + columns, batch)
+
+    def layer_of(self, call: Call) -> Layer | None:
+        transpose_a, transpose_b = (*call[2:], False, False)[:2]
+        return None if transpose_a else Layer(0, 1, None, bool(transpose_b))
 
 
 class AddedProduct(Contraction):
@@ -78,6 +114,9 @@ class AddedProduct(Contraction):
         finite = all(scale.is_finite for scale in scales)
         return signature._replace(inputs=inputs, reduced=signature.reduced if finite else {})
 
+    def layer_of(self, call: Call) -> Layer | None:
+        return Layer(1, 2, 0, False) if self is addmm and len(call) == 3 else None
+
 
 class Linear(Contraction):
     """``linear(input, weight, bias)``: a split of the input features is a pending sum that counts the bias once."""
@@ -89,6 +128,9 @@ class Linear(Contraction):
         [output], sizes = product.outputs, product.label_sizes(self.op_name, [x, weight])
         added = [broadcast_labels(self.op_name, each.shape, output, sizes) for each in bias]
         return Signature([*product.inputs, *added], [output], {"k": "sum"})
+
+    def layer_of(self, call: Call) -> Layer | None:
+        return Layer(0, 1, 2 if len(call.tensors) > 2 else None, True)
 
 
 class TensorDot(Product):

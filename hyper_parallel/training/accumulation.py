@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from hyper_parallel.base import tree
 from hyper_parallel.base.tree import Tree
-from hyper_parallel.tensor import Why, is_dtensor, moved, wrap
+from hyper_parallel.tensor import DTensor, Why, is_dtensor, moved, wrap
 from hyper_parallel.tensor.gradients import buckets
 from hyper_parallel.tensor.gradients.deferral import deferring
+from hyper_parallel.tensor.moves.move import gradient_layout
 
 _WHY = Why("reduce_gradients", "the gradients of replicas are summed", asked=True)
 
@@ -36,13 +37,15 @@ def reduce_gradients(gradients: Tree) -> Tree:
         return gradients
     xp = pending[0].spec.xp
     layouts = [tensor.layout.with_pending(()) for tensor in pending]
-    # Buckets sum over every axis that does not split a tensor.
-    terms = [
-        moved(tensor, layout.with_pending((axis, "sum") for axis in buckets.summed_axes(layout)), _WHY).shards
-        for tensor, layout in zip(pending, layouts)
-    ]
-    totals = buckets.reduce_gradients(xp, list(zip(terms, layouts)))
+    totals = buckets.reduce_gradients(xp, list(map(_item, pending)))
     return tree.replace_leaves(gradients, (wrap(xp, *each) for each in zip(totals, layouts)), _is_pending)
+
+
+def _item(tensor: DTensor) -> buckets.Item:
+    """A pending value is the gradient of a replica, and a replicated one that of a pending sum."""
+    layout = tensor.layout
+    terms = moved(tensor, layout.with_pending((axis, "sum") for axis in layout.pending_axes), _WHY)
+    return terms.shards, gradient_layout(layout)
 
 
 def _is_pending(value: Tree) -> bool:

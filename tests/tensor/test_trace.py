@@ -55,8 +55,10 @@ def test_traces_nest_and_stop():
 def test_a_backward_collective_names_the_line_and_layer_of_its_forward_op():
     model = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.Sequential(torch.nn.Tanh()))
     hp.shard_module(model, TWO, {"0": hp.RowParallel("tp")})
+    split = hp.distribute_tensor(torch.ones(2), TWO("tp"))  # so that the ranks' terms differ
+    scale = hp.distribute_tensor(torch.ones((), requires_grad=True), TWO())
     with hp.trace() as traced:
-        loss = model(torch.ones(3, 4)).sum()
+        loss = (model(torch.ones(3, 4)) * (split * scale)).sum()
         loss.backward()
     forward, backward, gradients = traced.collectives
     assert (forward.module, forward.op, forward.where.rpartition(":")[0]) == ("1.0", "tanh", __file__)

@@ -15,6 +15,7 @@ from hyper_parallel.base import (
     Framework,
     Index,
     Kernel,
+    Layer,
     LayoutError,
     Piece,
     dtype_named,
@@ -23,7 +24,7 @@ from hyper_parallel.base import (
 )
 from hyper_parallel.frameworks.graph import sources_behind
 from hyper_parallel.frameworks.mindspore import host, private
-from hyper_parallel.frameworks.mindspore.autograd import plain_parameters
+from hyper_parallel.frameworks.mindspore.autograd import plain_parameters, products
 from hyper_parallel.layout import norm_order
 
 _NAMES = (
@@ -63,6 +64,10 @@ def _on(device: str, x: Array) -> Array:
 
 class _Crossing(functools.partial):
     """The backward of `Framework.autograd_node`, as against that of a node which stands in for a local kernel."""
+
+
+def is_crossing(node: private.GraphNode) -> bool:
+    return isinstance(node.backward, _Crossing)
 
 
 class MindSporePrimitives(Framework):
@@ -298,10 +303,8 @@ class MindSporePrimitives(Framework):
         try:
             roots = private.edges_of(values)
             ends = set(private.edges_of(known if roots else ()))
-            return sources_behind(
-                roots, ends, lambda node: isinstance(node.backward, _Crossing), plain_parameters.plain_leaf
-            )
-        except RuntimeError as error:  # MindSpore cannot show a custom node once it has been differentiated
+            return sources_behind(roots, ends, is_crossing, plain_parameters.plain_leaf)
+        except private.UnreadableGraph as error:
             raise LayoutError(
                 "custom_shard or from_local got a tensor that comes from an earlier call of a gradient function, "
                 "whose graph is gone. Pass ops.stop_gradient of that tensor."
@@ -309,6 +312,12 @@ class MindSporePrimitives(Framework):
 
     def autograd_node(self, forward: ArraysFunction, backward: ArraysFunction, inputs: list[Array]) -> list[Array]:
         return private.autograd_node(lambda xs: list(map(self._no_view, forward(xs))), _Crossing(backward), inputs)
+
+    def label_node(self, x: Array, label: object) -> None:
+        private.label_node(x, label)
+
+    def with_gradients_apart(self, kernel: Kernel, layer: Layer) -> Kernel:
+        return products.with_gradients_apart(kernel, layer)
 
     def _no_view(self, x: Array) -> Array:
         """A view that a custom function returns cannot be written, and drops out of second derivatives."""

@@ -14,7 +14,7 @@ from unittest import mock
 import mindspore as ms
 import numpy as np
 
-from hyper_parallel.base import Array, ArraysFunction, install_command
+from hyper_parallel.base import Array, ArraysFunction, Kernel, install_command
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.frameworks.mindspore import patching
 from hyper_parallel.frameworks.mindspore.patching import Patch, Seam, looked_up
@@ -128,17 +128,56 @@ def autograd_node(
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
+class _SavingNode(_Function):
+    apply = vars(_Function.__base__)["apply"]
+
+    @staticmethod
+    def forward(
+        ctx: "_SavingNode", forward: Callable[[], Array], backward: Kernel, saved: int, *inputs: Array
+    ) -> Array:
+        ctx.run_backward = backward
+        ctx.save_for_backward(*inputs[:saved])
+        return forward()
+
+    @staticmethod
+    def backward(ctx: "_SavingNode", grad: Array) -> tuple[Array, ...]:
+        return None, None, None, *ctx.run_backward(grad, *ctx.saved_tensors)
+
+
+def saving_node(forward: Callable[[], Array], backward: Kernel, inputs: list[Array], saved: int) -> Array:
+    """A custom function with one result. `backward` gets its gradient, and then the first `saved` of the inputs."""
+    return _SavingNode.apply(forward, backward, saved, *inputs)
+
+
+def label_node(x: Array, label: object) -> None:
+    """Give the custom function that made `x` the `label` of its `GraphNode`."""
+    if isinstance(x._grad_node, _Function):
+        x._grad_node.label = label
+
+
+class UnreadableGraph(RuntimeError):
+    """MindSpore cannot show a custom node once it has been differentiated."""
+
+
 class GraphNode:
     """A node of the autograd graph. MindSpore makes a new object each time that it shows one, so these compare ids."""
 
     def __init__(self, native: _NativeNode) -> None:
         self._native, self._id = native, native._unique_id()
         self.backward = native.run_backward if isinstance(native, _Node) else None  # as given to `autograd_node`
-        self.leaf_name: str | None = native.name() if native.is_leaf() else None
+        self.name: str = native.name()
+        self.leaf_name = self.name if native.is_leaf() else None
+        self.label = getattr(native, "label", None) if isinstance(native, (_Node, _SavingNode)) else None
+        self.is_users = isinstance(native, _Function) and not isinstance(native, (_Node, _SavingNode))
+
+    def age(self) -> int:
+        """The engine runs the node with the greatest first."""
+        return int(self._native._sequence_nr())
 
     @property
     def next_functions(self) -> list[tuple["GraphNode | None", int]]:
-        return [(node and GraphNode(node), output) for node, output in self._native.next_functions]
+        with _reading_graph():
+            return [(node and GraphNode(node), output) for node, output in self._native.next_functions]
 
     def __hash__(self) -> int:
         return hash(self._id)
@@ -149,7 +188,16 @@ class GraphNode:
 
 def edges_of(tensors: Iterable[Array]) -> list[tuple[GraphNode, int]]:
     """Where the gradients of those plain tensors flow in that autograd is recording."""
-    return [(GraphNode(x._grad_node), x._output_index) for x in tensors if is_tracked(x) and x._grad_node is not None]
+    with _reading_graph():
+        return [(GraphNode(node), x._output_index) for x in tensors if is_tracked(x) and (node := x._grad_node)]
+
+
+@contextlib.contextmanager
+def _reading_graph() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise UnreadableGraph from error
 
 
 class _PlainHook:

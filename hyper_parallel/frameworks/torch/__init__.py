@@ -4,6 +4,7 @@ from torch.profiler import record_function
 
 from hyper_parallel.base import import_all
 from hyper_parallel.frameworks.torch.autograd.custom_functions import intercept_functions
+from hyper_parallel.frameworks.torch.autograd.planning import plan_backward_passes
 from hyper_parallel.frameworks.torch.autograd.sparse_lookups import add_sparse_lookups
 from hyper_parallel.frameworks.torch.autograd.threads import follow_backward_threads
 from hyper_parallel.frameworks.torch.compiler import exempt_from_compilation
@@ -28,6 +29,7 @@ intercept_pretrained_models()
 intercept_swaps()
 intercept_matrix_optimizers()
 follow_backward_threads()
+plan_backward_passes()  # after that, so that those threads see the plan
 exempt_from_compilation()
 profilers.append(Profiler(is_profiling, record_function))
 guard_wrappers()

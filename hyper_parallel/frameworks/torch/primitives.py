@@ -15,6 +15,8 @@ from hyper_parallel.base import (
     DType,
     Framework,
     Index,
+    Kernel,
+    Layer,
     LayoutError,
     dtype_named,
     outer_index,
@@ -22,6 +24,7 @@ from hyper_parallel.base import (
 )
 from hyper_parallel.frameworks.graph import sources_behind
 from hyper_parallel.frameworks.torch import private
+from hyper_parallel.frameworks.torch.autograd import products
 from hyper_parallel.frameworks.torch.autograd.graph import edge_of, plain_leaf
 from hyper_parallel.frameworks.torch.private import is_view, is_zero_tensor, version_of
 from hyper_parallel.layout import norm_order
@@ -264,6 +267,13 @@ class TorchPrimitives(Framework):
                 "torch.autograd.grad, or transform a function of full_tensor()."
             )
         return list(_apply_node(forward, backward, *inputs))
+
+    def label_node(self, x: Array, label: object) -> None:
+        if x.grad_fn is not None:
+            x.grad_fn.label = label
+
+    def with_gradients_apart(self, kernel: Kernel, layer: Layer) -> Kernel:
+        return products.with_gradients_apart(kernel, layer)
 
     def gradient_sources(self, values: Sequence[Array], known: Sequence[Array] = ()) -> set[tuple[Hashable, Any]]:
         roots = [edge_of(value) for value in values if self.needs_grad(value)]

@@ -134,6 +134,7 @@ def meta_kernels() -> Iterator[None]:
 
 current_backward_pass = torch._C._current_graph_task_id  # negative outside of one
 after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
+age_of = operator.methodcaller("_sequence_nr")  # of a node. The engine runs the one with the greatest first
 is_transforming = torch._C._are_functorch_transforms_active
 saving_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 _ENGINE_APPLY = vars(torch._C._FunctionBase)["apply"]
@@ -166,7 +167,7 @@ def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def function_of(node: Node) -> type[Function] | None:
+def function_of(node: Node | type) -> type[Function] | None:
     """The `autograd.Function` that made this node, if one did."""
     return getattr(node, "_forward_cls", None)
 

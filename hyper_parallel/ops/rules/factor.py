@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, Framework, Kernel, LayoutError, is_array, tree
 from hyper_parallel.dispatch import Call, DistributedOp, InferResult, is_tensor
-from hyper_parallel.layout import Layout, Split, canonical_reduction, clash, first_clash
+from hyper_parallel.layout import Layout, Split, canonical_reduction, clash, count, first_clash
 from hyper_parallel.ops.rules.linearity import Linearity, Passage, is_operand
 from hyper_parallel.ops.rules.notation import Label, Signature, parse, signature_of
 from hyper_parallel.tensor import TensorSpec
+from hyper_parallel.tensor.gradients.early_sums import counted_once
+from hyper_parallel.tensor.gradients.roles import Even
 
 _MAX_PROPOSALS = 256
 
@@ -99,9 +101,9 @@ class FactorOp(DistributedOp):
             if empty:
                 reduction = next((signature.reduced[label] for label in empty if label in signature.reduced), "prod")
                 kernel = padded(xp, kernel, reduction, [layout.local_shape() for layout in layouts])
-        repeats = [place for place, axes in passage.once.items() if mesh.part(axes)]
-        if repeats:
-            kernel = _without_addends(xp, kernel, repeats)
+        once = {place: Even(mesh, axes) for place, axes in passage.once.items() if count(axes) > 1}
+        if once:
+            kernel = _counting_once(xp, kernel, once)
         return None if kernel is func else kernel
 
     def propose_layouts(self, cache_values: Call, layouts: tuple[Layout, ...]) -> Iterator[Sequence[Layout]]:
@@ -185,19 +187,20 @@ def _splits_for(labels: Sequence[Label], tensor: TensorSpec, splits: dict[Label,
     ]
 
 
-def _without_addends(xp: Framework, kernel: Kernel, places: list[tuple[int, int]]) -> Kernel:
-    """`kernel` for a rank that must not count these addends, since the first rank of its group does."""
+def _counting_once(xp: Framework, kernel: Kernel, places: dict[tuple[int, int], Even]) -> Kernel:
+    """`kernel` with addends that only the first rank along some axes counts."""
+    firsts = {place for place, role in places.items() if not role.mesh.part(role.axes)}
 
-    def nothing(value: Any) -> Any:
+    def own_term(value: Any, place: tuple[int, int]) -> Any:
         if is_tensor(value):
-            return xp.keep(False, value, xp.dtype(value).identity("sum"))
-        return type(value)(-0.0)
+            return counted_once(xp, value, place in firsts, places[place])
+        return value if place in firsts else type(value)(-0.0)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         changed = list(args)
         for arg in {arg for arg, _ in places}:
             terms = tree.leaves(args[arg], is_operand)
-            terms = [nothing(term) if (arg, i) in places else term for i, term in enumerate(terms)]
+            terms = [own_term(term, (arg, i)) if (arg, i) in places else term for i, term in enumerate(terms)]
             changed[arg] = tree.replace_leaves(args[arg], terms, is_operand)
         return kernel(*changed, **kwargs)
 

@@ -4,10 +4,15 @@ Gradients follow one convention: that of a sharded value is sharded alike, that 
 sum, and that of a pending sum is replicated. The backward of a move is then just another move.
 """
 
+import functools
+import math
+
 from hyper_parallel.base import Array, Framework, LayoutError
-from hyper_parallel.layout import LINEAR, Axis, Layout, Pending, Split, count, norm_order
+from hyper_parallel.layout import LINEAR, Axis, Layout, Pending, Split, clash, count, norm_order
 from hyper_parallel.plan.planner import Plan, plan_move
 from hyper_parallel.tensor.communicate import hosted
+from hyper_parallel.tensor.gradients.roles import Mark, Sum, real_axes
+from hyper_parallel.tensor.gradients.schedule import current_schedule
 from hyper_parallel.tensor.moves.steps import execute, start
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.trace import traced_from_here
@@ -44,12 +49,41 @@ def move(xp: Framework, shards: list[Array], plan: Plan, why: Why, own: bool = T
         return _settled_by_stacking(xp, shards, plan, why, own and tracked)
     if plan.opened and plan.opened[0][1] == "prod":
         return _opened_as_product(xp, shards, plan, why)
-    if tracked:
-        backward = traced_from_here(lambda grads: move(xp, grads, _backward_plan(plan), why.backward()))
-        shards = xp.differentiable(lambda inputs: execute(xp, plan, inputs, why), backward, shards)
-    else:
-        shards = execute(xp, plan, shards, why)
+    shards = _tracked_move(xp, shards, plan, why) if tracked else execute(xp, plan, shards, why)
     return _averaged(xp, shards, plan)
+
+
+def _tracked_move(xp: Framework, shards: list[Array], plan: Plan, why: Why) -> list[Array]:
+    role = _backward_role(plan, xp.dtype(shards[0]).itemsize)
+    mark = Mark(role)
+
+    def backward(grads: list[Array]) -> list[Array]:
+        equal = current_schedule.get().axes(mark)
+        return move_gradients(xp, multiplied(grads, count(equal)), role.plan(equal), why.backward(), mark)
+
+    shards = xp.differentiable(lambda inputs: execute(xp, plan, inputs, why), traced_from_here(backward), shards)
+    if plan.source.mesh == plan.target.mesh:
+        xp.label_node(shards[0], mark)
+    return shards
+
+
+def move_gradients(xp: Framework, grads: list[Array], plan: Plan, why: Why, mark: Mark) -> list[Array]:
+    """`move` in the backward of the node with this mark. What the pass has postponed is computed meanwhile."""
+    schedule = current_schedule.get()
+    if mark not in schedule.overlapping:
+        return move(xp, grads, plan, why)
+    handle = start_move(xp, grads, plan, why)
+    schedule.catch_up()
+    moved = handle.wait()
+    schedule.release_buckets()
+    return moved
+
+
+def multiplied(grads: list[Array], factor: int, in_place: bool = False) -> list[Array]:
+    """The sums of `factor` terms like each of these."""
+    if factor == 1:
+        return grads
+    return [grad.mul_(factor) if in_place else grad * factor if math.prod(grad.shape) else grad for grad in grads]
 
 
 def start_move(xp: Framework, shards: list[Array], plan: Plan, why: Why) -> Handle[list[Array]]:
@@ -82,11 +116,15 @@ def _emptied(xp: Framework, shard: Array, shape: tuple[int, ...]) -> Array:
     return xp.reshape(xp.read(shard, (slice(0, 0),)), shape)
 
 
-def _backward_plan(plan: Plan) -> Plan:
+@functools.lru_cache(maxsize=2048)
+def _backward_role(plan: Plan, itemsize: int) -> Sum:
     kept = tuple(axis for axis, _ in plan.kept)
     # Calling a replicated value a pending max, min or average changes no shard, and so no local gradient.
     target = plan.target.with_pending([*plan.kept, *(item for item in plan.opened if item[1] == "sum")])
-    return plan_move(gradient_layout(target, kept), gradient_layout(plan.source, kept))
+    terms, result = gradient_layout(target, kept), gradient_layout(plan.source, kept)
+    before, after = plan.source.replicated_axes, real_axes(plan.target.replicated_axes)
+    summed = tuple(axis for axis in after if axis in terms.pending_axes and not clash(axis, before))
+    return Sum(terms, result, itemsize, summed, keeps=tuple(axis for axis in after if axis in before))
 
 
 def _settled_by_stacking(xp: Framework, shards: list[Array], plan: Plan, why: Why, own: bool) -> list[Array]:

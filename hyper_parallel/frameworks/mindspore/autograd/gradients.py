@@ -1,7 +1,7 @@
 """Gradients of functions of DTensors, through `hp.value_and_grad` and through MindSpore's own `grad` family.
 
 Autograd knows only the shards. So it is asked for the gradients of the local Parameters and inputs, seeded at the
-local outputs, and the replicas' terms are then summed in buckets.
+local outputs, and the replicas' terms are summed in buckets.
 """
 
 import contextlib
@@ -17,14 +17,16 @@ from hyper_parallel.base.tree import Leaf, Tree
 from hyper_parallel.dispatch import resting
 from hyper_parallel.frameworks.mindspore import private, stale_parameters
 from hyper_parallel.frameworks.mindspore.autograd.plain_parameters import refuse_aliased
+from hyper_parallel.frameworks.mindspore.autograd.planning import Pass
 from hyper_parallel.frameworks.mindspore.missed_calls import holds_dtensor
 from hyper_parallel.frameworks.mindspore.patching import Original
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK as xp
 from hyper_parallel.layout import LINEAR
-from hyper_parallel.tensor import DTensor, Why, before_backward, settled, whole, wrap
+from hyper_parallel.tensor import DTensor, Why, before_backward, is_dtensor, settled, whole, wrap
 from hyper_parallel.tensor.gradients.buckets import local_gradients, reduce_gradients
 from hyper_parallel.tensor.gradients.deferral import deferring, pending_gradient
 from hyper_parallel.tensor.gradients.passes import backward_pass
+from hyper_parallel.tensor.gradients.schedule import UNPLANNED, current_schedule
 
 _WHY = Why("value_and_grad", "the gradient starts from a settled value", asked=True)
 
@@ -68,10 +70,16 @@ def true_gradients(local: Sequence[Array], tensors: Sequence[Tensor]) -> list[Te
     ]
 
 
-def _pending_gradients(local: Sequence[Array], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`true_gradients`, with the sums left pending."""
-    pairs = zip(tensors, grouped(local, tensors))
-    return [pending_gradient(xp, grads, x.layout) if isinstance(x, DTensor) else grads[0] for x, grads in pairs]
+def _finished(backward: Pass, local: Sequence[Array], tensors: Sequence[Tensor], is_deferred: bool) -> list[Tensor]:
+    """`true_gradients` after a pass that has begun to sum some. If `is_deferred`, the sums are left pending."""
+    groups, started = grouped(local, tensors), backward.travelling.owners
+    items = {i: backward.item(i, groups[i]) for i, x in enumerate(tensors) if is_dtensor(x) and i not in started}
+    if is_deferred:
+        results = {i: pending_gradient(xp, *item) for i, item in items.items()}
+    else:
+        summed = [*zip(items, reduce_gradients(xp, list(items.values()))), *backward.travelling.finish()]
+        results = {i: wrap(xp, shards, tensors[i].layout.with_pending(())) for i, shards in summed}
+    return [results[i] if i in results else grads[0] for i, grads in enumerate(groups)]
 
 
 def seeds(gradients: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Array]:
@@ -95,8 +103,8 @@ def _ones_like(x: Tensor) -> Tensor:
     return wrap(xp, ones, x.layout.with_pending(())) if isinstance(x, DTensor) else ones[0]
 
 
-def _root(outputs: Tree, sens: Tree) -> Array:
-    """A plain scalar whose backward feeds `sens`, or ones, to the outputs."""
+def _root(outputs: Tree, sens: Tree) -> tuple[Array, list[Tensor]]:
+    """A plain scalar whose backward feeds `sens`, or ones, to the outputs, and the tensors that it feeds."""
     tensors = tree.leaves(outputs, is_array)
     if not tensors:
         raise TypeError(f"The function to differentiate must return a tensor, but it returned {outputs!r}.")
@@ -109,7 +117,7 @@ def _root(outputs: Tree, sens: Tree) -> Array:
     tensors = list(map(linear, tensors))
     local = seeds(given, tensors)
     before_backward([x.device_mesh for x in tensors if isinstance(x, DTensor)])
-    return private.autograd_node(lambda _: [Tensor(0.0)], lambda _: local, shards_of(tensors))[0]
+    return private.autograd_node(lambda _: [Tensor(0.0)], lambda _: local, shards_of(tensors))[0], tensors
 
 
 def differentiate(
@@ -132,17 +140,21 @@ def differentiate(
         if has_aux and not (isinstance(value, tuple) and len(value) > 1):
             raise ValueError(f"With has_aux, the function must return (loss, ...), but it returned {value!r}.")
         values.append(value)
-        root = _root(value[0] if has_aux else value, sens)
+        root, outputs = _root(value[0] if has_aux else value, sens)
         running.enter_context(backward_pass())
+        if not is_nested:  # or the pass is recorded, and must be the plain one
+            running.enter_context(backward.running(outputs, grouped([*shards, *leaves], asked), is_deferred))
         return root
 
-    finish = _pending_gradients if deferring.get() else true_gradients
+    asked, is_nested, is_deferred = [*inputs, *weights], private.is_recording(), deferring.get()
     with resting(*weights):
         flat, leaves = shards_of(inputs), shards_of(weights)
+        backward = Pass([x.spec if isinstance(x, DTensor) else None for x in asked])
         with private.abandoning_on_error(), contextlib.ExitStack() as running:
-            running.callback(is_higher_order.reset, is_higher_order.set(private.is_recording()))
+            running.callback(is_higher_order.reset, is_higher_order.set(is_nested))
+            running.callback(current_schedule.reset, current_schedule.set(UNPLANNED))  # an outer pass may be under way
             found = ms.grad(on_shards, tuple(range(len(flat))) or None, leaves or None)(*flat)
-        grads = finish(tree.leaves(found, is_array), [*inputs, *weights])
+        grads = _finished(backward, tree.leaves(found, is_array), asked, is_deferred)
     by_position = tree.replace_leaves(tuple(args[position] for position in positions), grads, is_array)
     return Result(values[0], by_position, tuple(grads[len(inputs) :]))
 

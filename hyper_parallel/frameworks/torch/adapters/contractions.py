@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from hyper_parallel.base import Kernel
-from hyper_parallel.dispatch import DistributedOp, call_cache, dispatch
+from hyper_parallel.dispatch import DistributedOp, dispatch
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
-from hyper_parallel.frameworks.torch.autograd.early_sums import is_large, through_weight
 from hyper_parallel.frameworks.torch.tensor import ADAPTERS
 from hyper_parallel.ops import contractions
 from hyper_parallel.ops.networks.attention import attend, attention
@@ -75,13 +74,7 @@ ADAPTERS.local(contractions.einsum_view)(torch.einsum)
 
 @ADAPTERS.serve(functional.linear)
 def _adapt_linear(func: Kernel, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Result:
-    if not is_large(weight):
-        return dispatch(contractions.linear, func, (input, weight, bias), {})
-    call_cache.exempt()  # what follows depends on the gradient mode
-    size = math.prod((*input.shape[:-1], *weight.shape[:-1]))
-    return through_weight(
-        "linear", lambda w: dispatch(contractions.linear, func, (input, w, bias), {}), weight, size, input, bias
-    )
+    return dispatch(contractions.linear, func, (input, weight, bias), {})
 
 
 @ADAPTERS.serve(torch.einsum)

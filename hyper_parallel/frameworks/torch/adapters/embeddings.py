@@ -8,7 +8,6 @@ from hyper_parallel.base import Kernel
 from hyper_parallel.dispatch import assign, first_shard
 from hyper_parallel.frameworks.adapter_table import Result
 from hyper_parallel.frameworks.torch.adapters.indexing import is_index
-from hyper_parallel.frameworks.torch.autograd.early_sums import is_large, through_weight
 from hyper_parallel.frameworks.torch.tensor import ADAPTERS
 from hyper_parallel.ops.indexing import bags, embeddings, gather
 from hyper_parallel.tensor import DTensor
@@ -58,11 +57,7 @@ def _adapt_embedding(
         if max_norm is not None:
             _renormalise(weight, counts, max_norm, norm_type)
         weight = embeddings.with_gradient_divided(weight, counts) if scales else weight
-    if is_large(weight):
-        size = input.numel() * weight.shape[1]
-        rows = through_weight("embedding", lambda table: gather.embedding(table, input, 0), weight, size, input)
-    else:
-        rows = gather.embedding(weight, input, 0)
+    rows = gather.embedding(weight, input, 0)
     if padding_idx is None or not rows.requires_grad:
         return rows
     return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)

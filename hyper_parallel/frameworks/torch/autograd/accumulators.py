@@ -1,7 +1,7 @@
 """The `.grad` of a DTensor.
 
 Autograd accumulates into the shards, where the gradient of a replica is only one term of a sum. A hook notes which
-tensors were reached. When the backward pass ends they are reduced together, in an order that all ranks share.
+tensors were reached. They are reduced in the buckets of the pass's schedule, and the rest together when it ends.
 """
 
 import contextlib
@@ -10,32 +10,24 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from hyper_parallel.base import Framework, LayoutError
+from hyper_parallel.base import LayoutError
 from hyper_parallel.dispatch import after_write
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd import sparse_sums
 from hyper_parallel.frameworks.torch.primitives import with_storage
 from hyper_parallel.frameworks.torch.sparse import SparseDTensor
-from hyper_parallel.layout import Axis, Layout, count
+from hyper_parallel.layout import Layout
 from hyper_parallel.tensor import DTensor, Operand, TensorSpec, Why, hosted, moved, replicated, wrap
-from hyper_parallel.tensor.gradients.buckets import Item, reduce_gradients
+from hyper_parallel.tensor.gradients.buckets import Item, Travelling, reduce_gradients, spared
+from hyper_parallel.tensor.gradients.roles import Axes
+from hyper_parallel.tensor.gradients.schedule import Leaf, Receiver, current_schedule
 
 Hook = Callable[[DTensor], Tensor | None]
 Hooks = OrderedDict[int, Hook]
-Axes = tuple[Axis, ...]
-
-
-@dataclass
-class EqualTerms:
-    """For each hosted shard of a leaf, the axes along which its local gradient is known to equal the other ranks'."""
-
-    last: list[Axes]  # of the gradient that came last
-    held: list[Axes]  # of all that the shard's `.grad` holds
 
 
 class Accumulator:
@@ -49,12 +41,12 @@ class Accumulator:
         self.hooks: Hooks = OrderedDict()
         self.after_hooks: Hooks = OrderedDict()  # called with the tensor, once its gradient is in
         self.owner = weakref.ref(tensor)
-        self.equal_terms: EqualTerms | None = None
+        self.equal: Axes = ()  # along which the terms that the shards hold are known to be equal
         self.shards = [weakref.ref(shard) for shard in tensor.shards]
         for shard in tensor.shards:
             shard._accumulator = self
             if shard.is_leaf:
-                shard.register_post_accumulate_grad_hook(self.note)
+                shard.register_post_accumulate_grad_hook(self.arrive)
             else:
                 shard.retain_grad()
                 shard.register_hook(self.note)
@@ -62,15 +54,30 @@ class Accumulator:
     def note(self, _: object = None) -> None:
         shards = [ref() for ref in self.shards]
         if all(shard is not None for shard in shards):
+            equal, is_first = current_schedule.get().axes(self), self not in _outstanding.tensors
+            self.equal = equal if is_first else tuple(axis for axis in self.equal if axis in equal)
             _outstanding.add(self, shards)
 
+    def arrive(self, shard: Tensor) -> None:
+        self.note()
+        current_schedule.get().arrive(shard)
+
+    def leaf(self, shard: Tensor, accumulates: bool) -> Leaf:
+        """One of the shards, for the plan of a pass."""
+        return Leaf(
+            self, shard, self.spec, self.serial, self.equal if accumulates and self in _outstanding.tensors else None
+        )
+
     def read(self) -> DTensor | None:
-        if self in _outstanding.tensors:
+        current_schedule.get().catch_up()
+        if self in _outstanding.tensors or self in _outstanding.travelling.owners:
             _outstanding.settle()
         return self.grad
 
     def replace(self, grad: Tensor | None) -> None:
         """Set the gradient, and forget what has not been reduced yet."""
+        current_schedule.get().catch_up()
+        _outstanding.travelling.forget(self)
         for shard in _outstanding.tensors.pop(self, ()):
             shard.grad = None
         self.grad = None if grad is None else placed(grad, self.spec.layout.with_pending(()))
@@ -106,6 +113,7 @@ class _Outstanding:
 
     def __init__(self) -> None:
         self.tensors: dict[Accumulator, list[Tensor]] = {}
+        self.travelling: Travelling[Accumulator] = Travelling()  # a pass that raises leaves them to the next
         self.deferring = False
         self._passes: set[int] = set()  # the backward passes that will call `_finish`
         self._lock = threading.Lock()
@@ -122,19 +130,49 @@ class _Outstanding:
         self._passes.discard(finished)
         self.settle(create_graph, only_hooked=self.deferring)
 
+    def start(self, bucket: Sequence[Accumulator]) -> None:
+        """Begin to sum these. A pass inside the current one may have taken some, and sparse ones go their own way."""
+        with self._lock:
+            due = [each for each in bucket if all(map(_has_dense_gradient, self.tensors.get(each, [None])))]
+            items = {
+                each: _item(list(map(_taken, self.tensors.pop(each))), each.spec, each.equal, True) for each in due
+            }
+            if items:
+                self.travelling.start(due[0].spec.xp, items)
+
     def settle(self, create_graph: bool = False, only_hooked: bool = False) -> None:
         with self._lock:
             due = [each for each in list(self.tensors) if not only_hooked or each.hooks or each.after_hooks]
             due.sort(key=lambda accumulator: accumulator.serial)
             taken = [list(map(_taken, self.tensors.pop(each))) for each in due]
+            travelling, self.travelling = self.travelling, Travelling()
         with torch.inference_mode(False), torch.set_grad_enabled(create_graph):
-            equal = [each.equal_terms.held if each.equal_terms else None for each in due]
-            for accumulator, grad in zip(due, true_gradients([each.spec for each in due], taken, equal)):
+            last = true_gradients([each.spec for each in due], taken, [each.equal for each in due], in_place=True)
+            early = [(each, _gradient(each.spec, shards)) for each, shards in travelling.finish()]
+            for accumulator, grad in sorted([*early, *zip(due, last)], key=lambda pair: pair[0].serial):
                 if grad is not None:
                     accumulator.add(grad)
 
 
 _outstanding = _Outstanding()
+
+
+def _receive(leaf: Leaf, grad: Tensor) -> None:
+    shard = leaf.shard
+    shard.grad = grad if shard.grad is None else grad.add_(shard.grad)
+    leaf.owner.arrive(shard)
+
+
+RECEIVER = Receiver(_outstanding.start, _receive)
+
+
+def end_pass() -> None:
+    """Reduce what has come after a pass's own end."""
+    _outstanding.settle(only_hooked=_outstanding.deferring)
+
+
+def _has_dense_gradient(shard: Tensor | None) -> bool:
+    return shard is not None and shard.grad is not None and not shard.grad.is_sparse
 
 
 def _taken(shard: Tensor) -> Tensor | None:
@@ -174,11 +212,14 @@ def accumulator_of(tensor: DTensor) -> Accumulator:
 
 
 def true_gradients(
-    specs: Sequence[TensorSpec], local: Sequence[Sequence[Tensor | None]], equal: Sequence[list[Axes] | None] = ()
+    specs: Sequence[TensorSpec],
+    local: Sequence[Sequence[Tensor | None]],
+    equal: Sequence[Axes] = (),
+    in_place: bool = False,
 ) -> list[DTensor | None]:
     """For each tensor, its gradient as a DTensor from those of its hosted shards, or None if no shard has one.
 
-    `equal` has, for each tensor, what its `EqualTerms` knows of these gradients.
+    `equal` has, for each tensor, the axes along which these are known to be equal. They may be summed `in_place`.
     """
     reached = [i for i, grads in enumerate(local) if any(grad is not None for grad in grads)]
     results: list[DTensor | None] = [None] * len(specs)
@@ -186,21 +227,19 @@ def true_gradients(
         results[i] = sparse_sums.summed(specs[i].layout, list(map(sparse_sums.rows_of, local[i])))
         reached.remove(i)
     if reached:
-        xp: Framework = specs[0].xp
-        items = [_item(local[i], specs[i].layout, equal[i] if equal else None) for i in reached]
-        for i, shards in zip(reached, reduce_gradients(xp, items)):
-            results[i] = wrap(xp, shards, specs[i].layout.with_pending(()))
+        items = [_item(local[i], specs[i], equal[i] if equal else (), in_place) for i in reached]
+        for i, shards in zip(reached, reduce_gradients(specs[0].xp, items)):
+            results[i] = _gradient(specs[i], shards)
     return results
 
 
-def _item(grads: Sequence[Tensor | None], layout: Layout, equal: list[Axes] | None) -> Item:
-    """What remains to be reduced. Equal terms are summed here, which leaves the gradient of a pending sum."""
-    terms = _filled(grads, layout)
-    axes = equal[0] if equal and len(set(equal)) == 1 and all(grad is not None for grad in grads) else ()
-    if not axes:
-        return terms, layout
-    pending = [*layout.pending, *((axis, "sum") for axis in axes)]
-    return [term.mul_(count(axes)) for term in terms], layout.with_pending(pending)
+def _item(grads: Sequence[Tensor | None], spec: TensorSpec, equal: Axes, in_place: bool) -> Item:
+    is_whole = all(grad is not None for grad in grads)
+    return spared((_filled(grads, spec.layout), spec.layout), equal if is_whole else (), in_place)
+
+
+def _gradient(spec: TensorSpec, shards: list[Tensor]) -> DTensor:
+    return wrap(spec.xp, shards, spec.layout.with_pending(()))
 
 
 def _filled(grads: Sequence[Tensor | None], layout: Layout) -> list[Tensor]:

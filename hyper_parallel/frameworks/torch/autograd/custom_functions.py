@@ -20,6 +20,7 @@ from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd.accumulators import true_gradients
 from hyper_parallel.tensor import DTensor, Why, is_dtensor, settled, storage_of
 from hyper_parallel.tensor.gradients.buckets import local_gradients
+from hyper_parallel.tensor.gradients.roles import Mark, even_along_replicas
 
 
 def alias_of(tensor: DTensor, shards: list[Tensor] | None = None) -> DTensor:
@@ -32,7 +33,7 @@ def alias_of(tensor: DTensor, shards: list[Tensor] | None = None) -> DTensor:
 class _Fold(Function):
     @staticmethod
     def forward(ctx: FunctionCtx, tensor: DTensor, *shards: Tensor) -> DTensor:
-        ctx.layout, ctx.hosted = tensor.layout, len(shards)
+        ctx.layout, ctx.hosted, ctx.label = tensor.layout, len(shards), Mark(even_along_replicas(tensor.layout))
         ctx.set_materialize_grads(False)
         return alias_of(tensor)
 

@@ -1,7 +1,7 @@
 """A DTensor's side of PyTorch's autograd API. The graph itself is made of the shards alone."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -15,9 +15,11 @@ from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd import accumulators
 from hyper_parallel.frameworks.torch.autograd.custom_functions import alias_of
 from hyper_parallel.frameworks.torch.autograd.hooks import hooks_of
+from hyper_parallel.frameworks.torch.autograd.planning import requesting
 from hyper_parallel.layout import Layout, count
 from hyper_parallel.tensor import DTensor, Operand, Why, before_backward, layout_for_data, settled, take_data
 from hyper_parallel.tensor.gradients.buckets import local_gradients, summed_axes
+from hyper_parallel.tensor.gradients.schedule import Schedule
 
 Seeds: TypeAlias = Tensor | Sequence[Tensor | None] | None
 """The gradients that a backward pass starts from, as the user may give them."""
@@ -204,8 +206,8 @@ def backward(
     for tensor in inputs or ():
         if isinstance(tensor, Differentiable) and tensor.requires_grad:
             tensor.retain_grad()
-    roots, seeds = _seeded(tensors, grad_tensors)
-    with resting(*inputs or ()):
+    roots, seeds, layouts = _seeded(tensors, grad_tensors)
+    with resting(*inputs or ()), requesting(layouts):
         func(roots, seeds, inputs=inputs and _flattened(inputs), **options)
 
 
@@ -215,24 +217,23 @@ def grad(
     """The adapter of `torch.autograd.grad`."""
     if options.get("is_grads_batched"):
         raise LayoutError("autograd.grad cannot batch the gradients of DTensors. Call it once for each of them.")
-    roots, seeds = _seeded(outputs, grad_outputs)
+    roots, seeds, layouts = _seeded(outputs, grad_outputs)
     with resting(*inputs):
-        return _gradients(func, roots, seeds, inputs, options)
+        with requesting(layouts) as request:
+            lenient = {**options, "allow_unused": True, "materialize_grads": False}
+            flat = func(roots, _flattened(inputs), seeds, **lenient)
+        return _gradients(iter(flat), inputs, request.schedule, options)
 
 
 def _gradients(
-    func: Kernel, roots: list[Tensor], seeds: list[Tensor], inputs: Sequence[Tensor], options: dict[str, Any]
+    flat: Iterator[Tensor | None], inputs: Sequence[Tensor], schedule: Schedule, options: dict[str, Any]
 ) -> tuple[Tensor | None, ...]:
-    flat = iter(func(roots, _flattened(inputs), seeds, **{**options, "allow_unused": True, "materialize_grads": False}))
     local = [list(itertools.islice(flat, len(_flattened([tensor])))) for tensor in inputs]
     results = [grads[0] for grads in local]
     spread = [i for i, tensor in enumerate(inputs) if isinstance(tensor, DTensor)]
     with torch.set_grad_enabled(options["create_graph"]):
         owners = [accumulators.find_accumulator(inputs[i]) for i in spread]
-        # Equal terms are summed in place, and a tensor that is listed twice gets the same terms twice.
-        equal = [
-            each.equal_terms.last if each and each.equal_terms and owners.count(each) == 1 else None for each in owners
-        ]
+        equal = list(map(schedule.axes, owners))
         found = accumulators.true_gradients([inputs[i].spec for i in spread], [local[i] for i in spread], equal)
         for i, accumulator, result in zip(spread, owners, found):
             inputs[i]._memo = None  # the backward pass has freed its graph
@@ -255,13 +256,14 @@ def _flattened(tensors: Sequence[Operand]) -> list[Tensor]:
     return [shard for tensor in tensors for shard in (tensor.shards if isinstance(tensor, DTensor) else [tensor])]
 
 
-def _seeded(outputs: Sequence[Operand], gradients: Seeds) -> tuple[list[Tensor], list[Tensor]]:
-    """The plain tensors that a backward pass starts from, and the gradient to feed each."""
+def _seeded(outputs: Sequence[Operand], gradients: Seeds) -> tuple[list[Tensor], list[Tensor], list[Layout | None]]:
+    """The plain tensors that a backward pass starts from, the gradient to feed each, and the layouts of the shards."""
     if gradients is None or isinstance(gradients, Tensor):
         gradients = [gradients] * (len(outputs) if gradients is None else 1)
     if len(gradients) != len(outputs):
         raise RuntimeError(f"Backward got {len(outputs)} tensors but {len(gradients)} gradients. Give one for each.")
     roots, seeds = [], []
+    layouts: list[Layout | None] = []
     for output, gradient in zip(outputs, gradients):
         if not isinstance(output, DTensor):
             seeds.append(gradient.full_tensor() if isinstance(gradient, DTensor) else gradient)
@@ -271,9 +273,10 @@ def _seeded(outputs: Sequence[Operand], gradients: Seeds) -> tuple[list[Tensor],
                     output = settled(output, Why("backward", "backward starts from a settled value", asked=True))
             seeds += _seeds(output, gradient)
         roots += _flattened([output])
+        layouts += [output.layout] * len(output.shards) if isinstance(output, DTensor) else [None]
     if private.current_backward_pass() < 0:
         before_backward([output.device_mesh for output in outputs if isinstance(output, DTensor)])
-    return roots, seeds
+    return roots, seeds, layouts
 
 
 def _seeds(output: DTensor, gradient: Tensor | None) -> list[Tensor]:

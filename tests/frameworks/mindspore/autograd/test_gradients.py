@@ -91,7 +91,7 @@ def test_gradients_arrive_in_their_parameters_layouts_reduced_in_buckets():
     with hp.trace() as traced:
         _, gradients = hp.value_and_grad(loss_of(model), model.trainable_params())(x)
     assert [each.layout for each in gradients] == [each.layout for each in model.trainable_params()]
-    assert [record.axes for record in traced.collectives if record.op == "backward"] == [("dp",), ("dp", "tp")]
+    assert [record.axes for record in traced.collectives if record.op == "backward"] == [("dp",)]
 
 
 def test_a_plain_parameter_beside_dtensors_gets_its_whole_gradient():

@@ -391,9 +391,9 @@ def test_a_tensor_parallel_block_costs_two_activation_all_reduces_each_way():
         loss.backward()
     activation = ("all_reduce", 2 * 3 * x.nbytes)
     assert [(record.kind, record.bytes) for record in forward.collectives] == [activation] * 4
-    *activations, parameters = [(record.kind, record.bytes) for record in backward.collectives]
-    assert activations == [activation] * 4
-    assert parameters == ("all_reduce", 2 * 3 * (5 * 2 + 4) * 8 * 8)  # the norms and row biases, in one bucket
+    # The input needs no gradient, so the first norm's parameters are summed in place of a fourth, and no others.
+    first_norm = ("all_reduce", 2 * 3 * 2 * 8 * 8)
+    assert [(record.kind, record.bytes) for record in backward.collectives] == [activation] * 3 + [first_norm]
     score((reference := build())(x)).backward()
     for found, wanted in zip(model.parameters(), reference.parameters()):
         assert_close(whole(found.grad), wanted.grad)

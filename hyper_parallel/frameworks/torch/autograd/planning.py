@@ -1,0 +1,122 @@
+"""Plans each of PyTorch's backward passes, from its graph."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+
+from hyper_parallel.base import Kernel
+from hyper_parallel.frameworks.torch import private
+from hyper_parallel.frameworks.torch.autograd import accumulators
+from hyper_parallel.frameworks.torch.autograd.graph import edge_of
+from hyper_parallel.layout import Layout, acting_rank
+from hyper_parallel.tensor.gradients.planning import Graph, Kind, Meaning, planned
+from hyper_parallel.tensor.gradients.roles import even_along_replicas
+from hyper_parallel.tensor.gradients.schedule import UNPLANNED, Schedule, current_schedule
+
+# The kernels that `torch.use_deterministic_algorithms` lists, by their nodes' names.
+_UNREPEATABLE = re.compile("Index|Put|Take")
+_UNREPEATABLE_ON_DEVICE = re.compile(
+    "Index|Put|Take|Gather|Scatter|Repeat|Conv|Attention|Rnn|Lstm|Gru|Pool|Upsample|Pad[123]|Grid|Bag|Ctc|Cum|Loss2"
+)
+
+
+class Request:
+    """A pass that is about to start from DTensors. Whoever asks for it can read its `schedule` afterwards."""
+
+    def __init__(self, layouts: Sequence[Layout | None]) -> None:
+        self.layouts = layouts  # of the tensor that each root is a shard of
+        self.schedule = UNPLANNED
+
+
+_request: ContextVar[Request | None] = ContextVar("request", default=None)
+
+
+@contextlib.contextmanager
+def requesting(layouts: Sequence[Layout | None]) -> Iterator[Request]:
+    token = _request.set(request := Request(layouts))
+    try:
+        yield request
+    finally:
+        _request.reset(token)
+
+
+def _run_planned(
+    run: Kernel,
+    roots: Sequence[Tensor | GradientEdge],
+    seeds: Sequence[Tensor | None],
+    retain_graph: bool,
+    create_graph: bool,
+    inputs: Sequence[Tensor | GradientEdge],
+    *args: Any,
+    accumulate_grad: bool,
+    **kwargs: Any,
+) -> Any:
+    request = _request.get() or Request([None] * len(roots))
+    _request.set(None)  # a pass inside this one has other roots
+    current_schedule.get().catch_up()
+    is_valid = all(getattr(each, "requires_grad", True) for each in (*roots, *inputs))  # or PyTorch will say why not
+    if is_valid and not create_graph and acting_rank.get() is None and not private.is_transforming():
+        request.schedule = _planned(roots, request.layouts, inputs, accumulate_grad)
+    token = current_schedule.set(request.schedule)
+    try:
+        results = run(
+            roots, seeds, retain_graph, create_graph, inputs, *args, accumulate_grad=accumulate_grad, **kwargs
+        )
+        if request.schedule.catch_up():  # the collective that it waited for got no gradient
+            accumulators.end_pass()
+        return results
+    finally:
+        current_schedule.reset(token)
+
+
+def _planned(
+    roots: Sequence[Tensor | GradientEdge],
+    layouts: Sequence[Layout | None],
+    inputs: Sequence[Tensor | GradientEdge],
+    accumulates: bool,
+) -> Schedule:
+    graph = Graph(
+        [(edge_of(root)[0], even_along_replicas(layout) if layout else None) for root, layout in zip(roots, layouts)],
+        {edge_of(each)[0] for each in inputs} or None,
+        functools.partial(_meaning, accumulates),
+        private.age_of,
+    )
+    polled = [layout.mesh for layout in layouts if layout is not None] if private.current_backward_pass() < 0 else None
+    if not accumulates:
+        return planned(graph, None, False, polled)
+    return planned(graph, accumulators.RECEIVER, accumulators.is_deferring(), polled)
+
+
+def _meaning(accumulates: bool, node: Node) -> Meaning:
+    node_class: type = type(node)
+    kind = _kind_of(node_class)
+    if kind is Kind.OPAQUE:
+        return getattr(node, "label", kind)
+    if kind is not None:
+        return kind
+    shard = node.variable
+    accumulator: accumulators.Accumulator | None = shard.__dict__.get("_accumulator")
+    return Kind.KERNEL if accumulator is None else accumulator.leaf(shard, accumulates)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of(node_class: type) -> Kind | None:
+    """None for the nodes of leaves."""
+    name = node_class.__name__
+    if private.function_of(node_class) is not None or name == "CppFunction":
+        return Kind.OPAQUE
+    if hasattr(node_class, "variable"):
+        return None
+    unrepeatable = _UNREPEATABLE if torch.accelerator.current_accelerator() is None else _UNREPEATABLE_ON_DEVICE
+    return Kind.UNREPEATABLE if unrepeatable.search(name) or name == "CopySlices" else Kind.KERNEL
+
+
+def plan_backward_passes() -> None:
+    private.intercept_backward(_run_planned)

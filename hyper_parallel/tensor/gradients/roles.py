@@ -1,0 +1,84 @@
+"""What the library's autograd nodes do to the terms of a gradient, as far as the plan of a backward pass must know.
+
+The gradient of a replica is a pending sum. If its terms are *equal* along an axis, summing them there is a product
+with the axis's size, and takes no communication. A kernel whose result is replicated is the same function on all
+replicas, so its backward leaves equal terms equal.
+"""
+
+import functools
+from typing import NamedTuple
+
+from hyper_parallel.layout import Axis, DeviceMesh, Layout
+from hyper_parallel.plan.planner import Plan, plan_move
+
+Axes = tuple[Axis, ...]
+
+
+class Even(NamedTuple):
+    """Gives equal terms along `axes`, whatever it gets."""
+
+    mesh: DeviceMesh
+    axes: Axes
+
+
+class Sum(NamedTuple):
+    """Moves gradients from the layout `terms` to `result`: the backward of a move, or a leaf's reduction."""
+
+    terms: Layout
+    result: Layout
+    itemsize: int
+    axes: Axes  # along which equal terms spare it the sum
+    keeps: Axes = ()  # along which equal terms come out equal
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self.terms.mesh
+
+    def plan(self, spared: Axes) -> Plan:
+        left = [item for item in self.terms.pending if item[0] not in spared]
+        return plan_move(self.terms.with_pending(left) if spared else self.terms, self.result)
+
+
+class EarlySum(NamedTuple):
+    """Can average the gradient of a tensor in `layout` along any replicated axes, which makes the terms equal."""
+
+    layout: Layout
+    itemsize: int
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self.layout.mesh
+
+    @property
+    def axes(self) -> Axes:
+        return real_axes(self.layout.replicated_axes)
+
+    def plan(self, summed: Axes) -> Plan:
+        settled = self.layout.with_pending(())
+        return plan_move(settled.with_pending((axis, "sum") for axis in summed), settled)
+
+
+Role = Even | Sum | EarlySum
+
+
+class Mark:
+    """Stands for one autograd node of the library's, which a framework keeps it on."""
+
+    __slots__ = ("role",)
+
+    def __init__(self, role: Role) -> None:
+        self.role = role
+
+
+class Product:
+    """Stands for the node of a product with a weight, its second input, whose gradient can be computed later."""
+
+
+def real_axes(axes: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis.size > 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def even_along_replicas(layout: Layout) -> Even:
+    """The role of whatever shares a true gradient among the replicas of a tensor in `layout`."""
+    return Even(layout.mesh, real_axes(layout.replicated_axes))
