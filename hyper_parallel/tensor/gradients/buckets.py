@@ -22,7 +22,7 @@ from hyper_parallel.transport.handle import Handle
 BUCKET_BYTES = 25 << 20
 LEAST_BUCKET_BYTES = 2 << 20  # of one that starts while the backward pass goes on
 EARLY_BUCKETS = 16  # the last can hide behind nothing, so it should be a small part of the whole
-MOST_TRAVELLING = 4  # collectives, each of which holds its gradients twice
+MOST_TRAVELLING = 16  # collectives, each of which holds its gradients twice
 
 Owner = TypeVar("Owner", bound=Hashable)
 
