@@ -25,12 +25,13 @@ NAMES = (
     "training",
     "link_data_parallel",
     "link_fully_shard",
+    "fully_shard_memory",
     "plain_check",
     "scaling",
     "pretrained",
     "checkpoints",
 )
-OTHER_RANKS = {"mindspore_op": 1, "pretrained": 4}
+OTHER_RANKS = {"mindspore_op": 1, "pretrained": 4, "fully_shard_memory": 4}
 
 
 def measured(name: str) -> list[Result]:

@@ -1,6 +1,6 @@
 """The memory of training with `fully_shard` on four real processes, against one device and PyTorch's own.
 
-    python benchmarks/fully_shard_memory.py [--layers 8] [--width 768] [--bfloat16]
+    python -m benchmarks.fully_shard_memory [--layers 8] [--width 768] [--bfloat16]
 
 Each contestant is a job of its own, which declares a transformer on the meta device and takes two AdamW steps. The
 peak is the kernel's count of resident memory (so Linux only), above what the process held before the model was made.
@@ -8,6 +8,8 @@ The status is 1 if a bound is missed, or if the losses or the gradients' norms a
 """
 
 import argparse
+import ctypes
+import gc
 import json
 import os
 import re
@@ -15,14 +17,17 @@ import socket
 import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 import hyper_parallel as hp
+from benchmarks.harness import Result, world
 from hyper_parallel.launch.local_job import launch
 
-RANKS, VOCABULARY, LENGTH = 4, 8192, 64
+RANKS, VOCABULARY, LENGTH, LAYERS, WIDTH = 4, 8192, 64, 8, 768
+MMAP_THRESHOLD, _M_MMAP_THRESHOLD = 65536, -3  # larger blocks go back to the kernel, or they would be reused unseen
 STATE_BOUND, PEAK_BOUND, TOLERANCE = 0.30, 1.25, 1e-3
 MIXED_PEAK_BOUND, MIXED_TOLERANCE = 1.0, 2e-2
 MIXED_LENGTH = 2  # most CPUs emulate bfloat16, a hundred times slower
@@ -112,41 +117,60 @@ def train(model, batch) -> dict:
     return {"state": state, "peak": peak, "losses": losses, "squares": squares}
 
 
-def measure(arguments: argparse.Namespace) -> None:
-    shard, batch = prepare(arguments.contestant, arguments.folder, arguments.bfloat16)
+def trained(name: str, folder: str, layers: int, width: int, is_mixed: bool) -> dict:
+    shard, batch = prepare(name, folder, is_mixed)
     train(shard(declared(1, 8)), batch)  # imports and connections are no part of the model's memory
+    gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # restarts the count of the peak
     before = resident("VmRSS")
-    row = train(shard(declared(arguments.layers, arguments.width)), batch)
-    Path(arguments.folder, f"{os.getpid()}.json").write_text(json.dumps(row | {"peak": row["peak"] - before}))
+    row = train(shard(declared(layers, width)), batch)
+    return row | {"peak": row["peak"] - before}
 
 
-def launched(name: str, options: list[str]) -> tuple[float, float, np.ndarray]:
+def summary(rows: list[dict]) -> tuple[float, float, np.ndarray]:
     """The state and the peak in MiB, on the ranks that have most, and the whole job's losses and gradient norms."""
-    with tempfile.TemporaryDirectory() as folder:
-        env = {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}  # else freed memory is reused unseen
-        launch(CONTESTANTS[name], [__file__, *options, "--contestant", name, "--folder", folder], env=env)
-        rows = [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
     state, peak, losses, squares = (np.array([row[key] for row in rows]) for key in rows[0])
     return state.max() / 2**20, peak.max() / 2**20, np.concatenate([losses.mean(0), np.sqrt(squares.sum(0))])
 
 
+def measure() -> Iterator[Result]:
+    """The row of `make bench`: both contestants in turn in one job, in bfloat16."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD)
+    rows = [trained(name, os.environ["BENCH_FOLDER"], LAYERS, WIDTH, True) for name in list(CONTESTANTS)[1:]]
+    (_, theirs, expected), (_, ours, result) = (summary(world().allgather(row)) for row in rows)
+    np.testing.assert_allclose(result, expected, rtol=MIXED_TOLERANCE)
+    detail = f"PyTorch {theirs:.0f} MiB, ours {ours:.0f} MiB"
+    yield Result.of(
+        "peak memory of fully_shard in bfloat16, to PyTorch's", [ours / theirs], MIXED_PEAK_BOUND, detail=detail
+    )
+
+
+def launched(name: str) -> tuple[float, float, np.ndarray]:
+    with tempfile.TemporaryDirectory() as folder:
+        env = {"MALLOC_MMAP_THRESHOLD_": str(MMAP_THRESHOLD), "OMP_NUM_THREADS": "1"}
+        launch(
+            CONTESTANTS[name], ["-m", __spec__.name, *sys.argv[1:], "--contestant", name, "--folder", folder], env=env
+        )
+        return summary([json.loads(file.read_text()) for file in Path(folder).glob("*.json")])
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=int, default=8)
-    parser.add_argument("--width", type=int, default=768)
+    parser.add_argument("--layers", type=int, default=LAYERS)
+    parser.add_argument("--width", type=int, default=WIDTH)
     parser.add_argument("--bfloat16", action="store_true", help="gather and compute in bfloat16, and sum in float32")
     parser.add_argument("--contestant", choices=CONTESTANTS, help=argparse.SUPPRESS)
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.contestant:
-        measure(arguments)
+        row = trained(arguments.contestant, arguments.folder, arguments.layers, arguments.width, arguments.bfloat16)
+        Path(arguments.folder, f"{os.getpid()}.json").write_text(json.dumps(row))
         return 0
     print(f"{'':<24}{'state, MiB':>12}{'peak, MiB':>12}{'relative error':>16}")
     figures, errors = [], []
     tolerance, peak_bound = (MIXED_TOLERANCE, MIXED_PEAK_BOUND) if arguments.bfloat16 else (TOLERANCE, PEAK_BOUND)
     for name in CONTESTANTS:
-        figures.append(launched(name, sys.argv[1:]))
+        figures.append(launched(name))
         state, peak, result = figures[-1]
         errors.append(np.abs(result / figures[0][2] - 1).max())
         print(f"{name:<24}{state:>12.1f}{peak:>12.1f}{errors[-1]:>16.1e}", flush=True)

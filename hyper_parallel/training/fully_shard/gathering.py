@@ -17,7 +17,7 @@ from collections.abc import Hashable, Sequence
 from hyper_parallel.base import Array, Framework, LayoutError
 from hyper_parallel.base.modules import Modules, Slot
 from hyper_parallel.dispatch import resting
-from hyper_parallel.layout import Axis
+from hyper_parallel.layout import Axis, count
 from hyper_parallel.tensor import DTensor, Why, spec_of, storage_of
 from hyper_parallel.tensor.gradients.buckets import BUCKET_BYTES
 from hyper_parallel.tensor.gradients.passes import running_pass
@@ -25,6 +25,9 @@ from hyper_parallel.tensor.trace import traced_from_here
 from hyper_parallel.training.fully_shard.bundles import Bundle, Shards, bundle_of, can_bundle
 from hyper_parallel.training.fully_shard.precision import Types
 from hyper_parallel.transport.handle import Handle
+
+SHARD_BYTES = 256 << 10
+"""A larger shard takes longer to copy into a shared buffer and out of it than a collective takes to start."""
 
 _GATHER = Why("fully_shard", "a layer's parameters are gathered while it runs", asked=True)
 _REGATHER = Why("fully_shard", "a layer's parameters are gathered again for its backward pass", asked=True)
@@ -38,8 +41,9 @@ def grouped(modules: Modules, wanted: Sequence[tuple[Slot, tuple[Axis, ...], Typ
     """Parameters with equal axes and types share a collective. A large one goes alone, which saves copying it."""
     groups: dict[tuple[Hashable, tuple[Axis, ...], Types], list[Slot]] = {}
     for slot, axes, types in wanted:
+        limit = min(BUCKET_BYTES, count(axes) * SHARD_BYTES)
         spec = slot.tensor.spec
-        shares = math.prod(spec.shape) * types.gathered.itemsize <= BUCKET_BYTES and _can_bundle(spec.layout, axes)
+        shares = math.prod(spec.shape) * types.gathered.itemsize <= limit and _can_bundle(spec.layout, axes)
         kind = (spec.layout.mesh, slot.tensor.requires_grad) if shares else id(slot.tensor)
         groups.setdefault((kind, axes, types), []).append(slot)
     return [
@@ -69,9 +73,9 @@ class _ShardsNode:
 
     def __init__(self, xp: Framework, shards: list[Array]) -> None:
         self.grad_mode, self.sums = xp.grad_mode(), _Sums()
-        sums, count = self.sums, len(shards)
+        sums, arity = self.sums, len(shards)
         [self.token] = xp.autograd_node(
-            lambda xs: [xp.empty((1,), xs[0])], lambda _: sums.wait() or [None] * count, shards
+            lambda xs: [xp.empty((1,), xs[0])], lambda _: sums.wait() or [None] * arity, shards
         )
 
 
