@@ -32,6 +32,11 @@ def noting_casts(observer: CastObserver) -> contextlib.AbstractContextManager[ob
     return _NotingCasts(observer) if private.is_any_autocast_enabled() else contextlib.nullcontext()
 
 
+def are_kernels_watched() -> bool:
+    """Whether a dispatch mode expects to see every kernel. The one that notes casts does not."""
+    return any(type(mode) is not _NotingCasts for mode in private.dispatch_modes())
+
+
 class _NotingCasts(private.DispatchMode):
     """Autograd's graph would not do: the cast of a frozen weight is not in it."""
 

@@ -20,6 +20,7 @@ from torch.autograd.function import FunctionCtx
 from hyper_parallel.base import Kernel
 from hyper_parallel.dispatch.executor import Decision, run_once
 from hyper_parallel.frameworks.torch import private
+from hyper_parallel.frameworks.torch.autocast import are_kernels_watched
 from hyper_parallel.frameworks.torch.primitives import with_storage
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK
 from hyper_parallel.launch import settings
@@ -120,7 +121,7 @@ def fused_dropout(x: Tensor, p: float, inplace: bool) -> DTensor | None:
 
 def _is_fusable(x: DTensor) -> bool:
     """Whether the result is row-major and lies as `x` does, and nothing is watching the separate kernels."""
-    is_watched = private.is_transforming() or private.is_in_forward_mode() or private.has_dispatch_mode()
+    is_watched = private.is_transforming() or private.is_in_forward_mode() or are_kernels_watched()
     if is_watched or not hosted(x.device_mesh):
         return False
     is_linear = all(reduction == "sum" for _, reduction in x.spec.layout.pending)

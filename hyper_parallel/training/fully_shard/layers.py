@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from hyper_parallel.base import Array, Framework, tree
+from hyper_parallel.base import Array, Framework, LayoutError, tree
 from hyper_parallel.base.modules import Module, Modules, Slot, modules_of, scopes
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import GatheredCopy
@@ -87,6 +87,8 @@ class Layer:
 
     def _run(self, gatherings: list[Gathering], forward: Callable[..., Any], args: Tree, kwargs: Tree) -> Tree:
         modules = gatherings[0].modules
+        if not modules.can_hook_saving():
+            _refuse_empty_shards(self._module, (args, kwargs))
         drops = modules.is_recording() and modules.can_hook_saving() and not modules.is_recomputed(self._module)
         run = _Run(self, modules, is_needed_again=modules.is_recording() and not self._is_lookup)
         with run.scope(gatherings, Saver(modules, gatherings[0].xp) if drops else None):
@@ -114,6 +116,16 @@ class Layer:
         with self.policy.schedule.turn(self, missing, again=True):
             for gathering in missing:
                 gathering.gather_again()
+
+
+def _refuse_empty_shards(module: Module, inputs: Tree) -> None:
+    """On a rank without rows, the first gradient would not depend on the weights, and it would skip their sum."""
+    for spec in (x.spec for x in tree.leaves(inputs, is_dtensor)):
+        if not spec.layout.local_sizes().all():
+            raise LayoutError(
+                f"MindSpore cannot take a gradient within a gradient through the fully sharded {type(module).__name__}"
+                f" while its input {spec!r} leaves a rank empty. Give every rank a row, or use hp.shard_module."
+            )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,6 +1,7 @@
 """`param_dtype`, `reduce_dtype` and autocast, against one device that computes with casts of its parameters."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -284,6 +285,24 @@ def test_autocast_keeps_no_cast_of_a_weight(frozen):
         found = run(model, batch(x, PAIR).requires_grad_())
     assert {shape for shape in shapes if shape[0] != 6} == {(2, 5)}
     torch.testing.assert_close(found.full_tensor(), run(reference, x.requires_grad_()))
+
+
+def test_a_checkpoint_inside_a_layer_recomputes_its_dropout_under_autocast():
+    from torch.utils.checkpoint import checkpoint
+
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return call(lambda x: F.dropout(F.linear(x, self.weight), 0.5).tanh(), x)
+
+    grads = []
+    for call in (lambda function, x: function(x)), functools.partial(checkpoint, use_reentrant=False):  # noqa: B007
+        hp.manual_seed(0)
+        model = hp.fully_shard(Layer(3, 4), PAIR)
+        with torch.autocast("cpu"):
+            y = model(batch(torch.ones(4, 3), PAIR))
+        y.sum().backward()
+        grads.append(model.weight.grad.tolist())
+    assert grads[0] == grads[1]
 
 
 def test_mindspore_keeps_no_cast_of_a_weight():

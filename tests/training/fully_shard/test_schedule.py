@@ -134,11 +134,12 @@ TORCH_ROUTES = {
 }
 
 
-def all_steps(framework, mesh=None, **options):
+def all_steps(framework, mesh=None, without=None, **options):
     """Each route comes after the usual one, and in a full sweep once more after itself."""
     job, routes = Job(framework, mesh, **options), ROUTES | (TORCH_ROUTES if framework == "torch" else {})
     if options.get("recompute"):
         routes = {name: routes[name] for name in ("repeating", "write")}
+    routes.pop(without, None)
     order = [(name, each) for name, route in routes.items() for each in (USUAL, route, route)[: 3 if EXHAUSTIVE else 2]]
     return [(name, job.step(route)) for name, route in order]
 
@@ -295,6 +296,11 @@ def test_a_dry_run_counts_what_is_gathered_ahead_and_kept():
     assert 4.5 < peak() < 6.5 and 12 < peak(reshard_after_forward=False) < 17
 
 
+def test_mindspore_refuses_a_second_derivative_with_an_empty_rank():
+    with pytest.raises(hp.LayoutError, match=r"fully sharded Dense while its input .* leaves a rank empty"):
+        Job("mindspore", LINE).step([slope])
+
+
 def test_a_number_of_ranks_is_refused():
     with pytest.raises(TypeError, match="must be True, False or None, but is 2"):
         hp.fully_shard(torch.nn.Linear(3, 3), LINE, reshard_after_forward=2)
@@ -303,4 +309,5 @@ def test_a_number_of_ranks_is_refused():
 @RANKS.test_each(["torch", "mindspore"])
 def test_processes_stay_in_step_on_every_route(framework):
     mesh = hp.init_device_mesh("cpu", (4,), mesh_dim_names=("dp",))  # one rank has no rows, and no part of a weight
-    assert_steps_agree(all_steps(framework, mesh), all_steps(framework), rtol=1e-3, atol=1e-4)
+    without = "backward pass inside" if framework == "mindspore" else None
+    assert_steps_agree(all_steps(framework, mesh, without), all_steps(framework, None, without), rtol=1e-3, atol=1e-4)
