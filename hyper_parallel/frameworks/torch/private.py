@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API, and every patch of it. Each patch proves that it takes effect, or raises."""
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import operator
@@ -149,14 +150,23 @@ def needs_grad(x: Tensor) -> bool:
 def handing_to_autograd(value: object) -> Iterator[None]:
     """Put `value` in the thread's state that autograd copies to every thread which works on a backward pass."""
     before = handed_to_autograd()
-    torch._C._stash_obj_in_tls(__name__, value)
+    _stash(value)
     try:
         yield
     finally:
         if before is None and hasattr(torch._C, "_remove_obj_from_tls"):  # not in 2.11
             torch._C._remove_obj_from_tls(__name__)
         else:
-            torch._C._stash_obj_in_tls(__name__, before)
+            _stash(before)
+
+
+def _stash(value: object) -> None:
+    """In 2.11 PyTorch drops a reference to `value` that it never took, which would free it while it is in use."""
+    _replaced = handed_to_autograd()  # is not freed meanwhile, as it may refer to `value`
+    references = sys.getrefcount(value)
+    torch._C._stash_obj_in_tls(__name__, value)
+    if sys.getrefcount(value) <= references:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def handed_to_autograd() -> Any:
