@@ -49,6 +49,8 @@ def outer_index(index: Index, shape: Sequence[int]) -> tuple[slice | np.ndarray 
 
 
 ArraysFunction = Callable[[list[Array]], list[Array]]
+SavingForward = Callable[[list[Array]], tuple[list[Array], list[Array]]]
+SavingBackward = Callable[[list[Array], list[Array]], list[Array | None]]
 
 
 class Layer(NamedTuple):
@@ -282,6 +284,12 @@ class Framework(abc.ABC):
     def with_gradients_apart(self, kernel: Kernel, layer: Layer) -> Kernel:
         """The kernel of a product, whose weight's gradient a backward pass can then postpone."""
         return kernel
+
+    def saving_node(self, forward: SavingForward, backward: SavingBackward, inputs: list[Array]) -> list[Array]:
+        """`autograd_node` for a function whose backward needs arrays. Autograd keeps them, so that recomputation and
+        its check for later writes apply. `forward` gives its outputs and those, which `backward` gets after `grads`.
+        """
+        return forward(inputs)[0]
 
     def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
         """The gradients of a scalar function of plain tensors (zeros for ignored ones), if there is autograd."""

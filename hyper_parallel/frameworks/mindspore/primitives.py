@@ -22,6 +22,7 @@ from hyper_parallel.base import (
     framework_named,
     outer_index,
 )
+from hyper_parallel.base.framework import SavingBackward, SavingForward
 from hyper_parallel.frameworks.graph import sources_behind
 from hyper_parallel.frameworks.mindspore import host, private
 from hyper_parallel.frameworks.mindspore.autograd import plain_parameters, products
@@ -318,6 +319,9 @@ class MindSporePrimitives(Framework):
 
     def with_gradients_apart(self, kernel: Kernel, layer: Layer) -> Kernel:
         return products.with_gradients_apart(kernel, layer)
+
+    def saving_node(self, forward: SavingForward, backward: SavingBackward, inputs: list[Array]) -> list[Array]:
+        return private.saving_node(forward, _Crossing(backward), inputs)
 
     def _no_view(self, x: Array) -> Array:
         """A view that a custom function returns cannot be written, and drops out of second derivatives."""

@@ -14,7 +14,8 @@ from unittest import mock
 import mindspore as ms
 import numpy as np
 
-from hyper_parallel.base import Array, ArraysFunction, Kernel, install_command
+from hyper_parallel.base import Array, ArraysFunction, install_command
+from hyper_parallel.base.framework import SavingBackward, SavingForward
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.frameworks.mindspore import patching
 from hyper_parallel.frameworks.mindspore.patching import Patch, Seam, looked_up
@@ -128,27 +129,6 @@ def autograd_node(
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
-class _SavingNode(_Function):
-    apply = vars(_Function.__base__)["apply"]
-
-    @staticmethod
-    def forward(
-        ctx: "_SavingNode", forward: Callable[[], Array], backward: Kernel, saved: int, *inputs: Array
-    ) -> Array:
-        ctx.run_backward = backward
-        ctx.save_for_backward(*inputs[:saved])
-        return forward()
-
-    @staticmethod
-    def backward(ctx: "_SavingNode", grad: Array) -> tuple[Array, ...]:
-        return None, None, None, *ctx.run_backward(grad, *ctx.saved_tensors)
-
-
-def saving_node(forward: Callable[[], Array], backward: Kernel, inputs: list[Array], saved: int) -> Array:
-    """A custom function with one result. `backward` gets its gradient, and then the first `saved` of the inputs."""
-    return _SavingNode.apply(forward, backward, saved, *inputs)
-
-
 def label_node(x: Array, label: object) -> None:
     """Give the custom function that made `x` the `label` of its `GraphNode`."""
     if isinstance(x._grad_node, _Function):
@@ -159,6 +139,26 @@ class UnreadableGraph(RuntimeError):
     """MindSpore cannot show a custom node once it has been differentiated."""
 
 
+class _SavingNode(_Node):
+    @staticmethod
+    def forward(  # type: ignore[override]
+        ctx: "_SavingNode", forward: SavingForward, backward: SavingBackward, *inputs: Array
+    ) -> tuple[Array, ...]:
+        ctx.run_backward = backward
+        outputs, saved = forward(list(inputs))
+        ctx.save_for_backward(*saved)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: "_SavingNode", *grads: Array) -> tuple[Array, ...]:  # type: ignore[override]
+        return None, None, *ctx.run_backward(list(grads), list(ctx.saved_tensors))
+
+
+def saving_node(forward: SavingForward, backward: SavingBackward, inputs: list[Array]) -> list[Array]:
+    outputs = _SavingNode.apply(forward, backward, *inputs)
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
+
+
 class GraphNode:
     """A node of the autograd graph. MindSpore makes a new object each time that it shows one, so these compare ids."""
 
@@ -167,8 +167,8 @@ class GraphNode:
         self.backward = native.run_backward if isinstance(native, _Node) else None  # as given to `autograd_node`
         self.name: str = native.name()
         self.leaf_name = self.name if native.is_leaf() else None
-        self.label = getattr(native, "label", None) if isinstance(native, (_Node, _SavingNode)) else None
-        self.is_users = isinstance(native, _Function) and not isinstance(native, (_Node, _SavingNode))
+        self.label = getattr(native, "label", None) if isinstance(native, _Node) else None
+        self.is_users = isinstance(native, _Function) and not isinstance(native, _Node)
 
     def age(self) -> int:
         """The engine runs the node with the greatest first."""

@@ -22,6 +22,7 @@ from hyper_parallel.base import (
     outer_index,
     tree,
 )
+from hyper_parallel.base.framework import SavingBackward, SavingForward
 from hyper_parallel.frameworks.graph import sources_behind
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd import products
@@ -94,8 +95,26 @@ class _Node(torch.autograd.Function):
 _apply_node = private.direct_apply(_Node)
 
 
+class _SavingNode(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: FunctionCtx, forward: SavingForward, backward: SavingBackward, *inputs: Array
+    ) -> tuple[Array, ...]:
+        ctx.run_backward = backward
+        outputs, saved = forward(list(inputs))
+        ctx.save_for_backward(*saved)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, *grads: Array) -> tuple[Array, ...]:
+        return None, None, *ctx.run_backward(list(map(with_storage, grads)), list(ctx.saved_tensors))
+
+
+_apply_saving_node = private.direct_apply(_SavingNode)
+
+
 def _is_ours(node: Node) -> bool:
-    return private.function_of(node) is _Node
+    return private.function_of(node) in (_Node, _SavingNode)
 
 
 def _generators(call: Any) -> list[torch.Generator]:
@@ -274,6 +293,9 @@ class TorchPrimitives(Framework):
 
     def with_gradients_apart(self, kernel: Kernel, layer: Layer) -> Kernel:
         return products.with_gradients_apart(kernel, layer)
+
+    def saving_node(self, forward: SavingForward, backward: SavingBackward, inputs: list[Array]) -> list[Array]:
+        return list(_apply_saving_node(forward, backward, *inputs))
 
     def gradient_sources(self, values: Sequence[Array], known: Sequence[Array] = ()) -> set[tuple[Hashable, Any]]:
         roots = [edge_of(value) for value in values if self.needs_grad(value)]

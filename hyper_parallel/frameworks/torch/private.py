@@ -259,6 +259,11 @@ class Backends:
         return kind(store, ranks.index(rank), len(ranks), options)
 
 
+flash_on_cpu: Kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+flash_on_cpu_backward: Kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+flash_on_cuda: Kernel = torch.ops.aten._scaled_dot_product_flash_attention
+flash_on_cuda_backward: Kernel = torch.ops.aten._scaled_dot_product_flash_attention_backward
+
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 
 

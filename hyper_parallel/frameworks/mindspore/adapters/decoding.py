@@ -9,7 +9,7 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Tensor, mint, ops
 
 from hyper_parallel.base import ArgumentError
 from hyper_parallel.dispatch import first_shard
@@ -18,6 +18,7 @@ from hyper_parallel.frameworks.mindspore import host
 from hyper_parallel.frameworks.mindspore.adapters.attention import BNSD, BSH, by_formula
 from hyper_parallel.frameworks.mindspore.calls import Function
 from hyper_parallel.frameworks.mindspore.tensor import ADAPTERS, FRAMEWORK
+from hyper_parallel.ops.attention.attend import attend, has_split_keys
 from hyper_parallel.ops.batched import Batch, for_each
 from hyper_parallel.ops.indexing import gather
 from hyper_parallel.ops.rules import widened
@@ -59,6 +60,22 @@ def _incremental(
     return ops.incre_flash_attention(token, keys, values, hidden, lengths, **counts, **options).reshape(query.shape)
 
 
+def _against_split_cache(
+    query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, lengths: Tensor | None, scale: float
+) -> Tensor:
+    """The cache stays where it is. What it holds beyond a row's length may be anything, NaN included."""
+    batch, _, length, _ = key.shape
+    positions = FRAMEWORK.from_numpy(np.arange(length), key.shards[0])
+    visible = None if lengths is None else views.unsqueeze(lengths, 1) > positions
+    if hidden is not None:
+        shown = ops.logical_not(ops.cast(hidden, ms.bool))
+        visible = shown if visible is None else ops.logical_and(visible, shown)
+    if visible is not None:
+        value = mint.where(views.reshape(visible, (batch, 1, length, 1)), value, FRAMEWORK.full((), 0, key.shards[0]))
+        visible = views.reshape(visible, (batch, 1, 1, length))
+    return attend(query, key, value, visible, False, scale, True, None)
+
+
 @ADAPTERS.serve("IncreFlashAttention")
 def _adapt_incremental(
     _: Function,
@@ -88,6 +105,10 @@ def _adapt_incremental(
         lengths = FRAMEWORK.from_numpy(np.array(lengths, np.int64), first_shard(query))
     if layout == BSH:
         key, value = (views.unflatten(x, 2, (key_heads, depth)) for x in (key, value))
+    caches = [views.transpose(x, 1, 2) if layout == BSH else x for x in (key, value)]
+    if has_split_keys(caches[0]):
+        token = views.reshape(query, (batch, heads, 1, depth))
+        return views.reshape_copy(_against_split_cache(token, *caches, hidden, lengths, scale), shape)
     grouped = views.reshape(query, (batch, key_heads, heads // key_heads, depth))
     result = for_each(
         _INCREMENTAL[layout], _incremental, grouped, key, value, hidden, lengths, layout, scale, precision
@@ -98,8 +119,8 @@ def _adapt_incremental(
 def _paged(query: Tensor, key: Tensor, value: Tensor, blocks: Tensor, lengths: Tensor, scale: float) -> Tensor:
     batch, heads, group, depth = query.shape
     if not host.on_host(query):
-        attend = _paged_primitive(heads * group, scale, heads)
-        return attend(query.reshape(batch, -1, depth), key, value, blocks, lengths).reshape(query.shape)
+        paged = _paged_primitive(heads * group, scale, heads)
+        return paged(query.reshape(batch, -1, depth), key, value, blocks, lengths).reshape(query.shape)
     positions = np.arange(blocks.shape[1] * key.shape[1])
     blocks = FRAMEWORK.keep(_before(lengths, positions[:: key.shape[1]]), blocks, 0)  # the rest may be any filler
     caches = [gather.take(widened(FRAMEWORK, x), blocks, 0).reshape(batch, -1, heads, depth) for x in (key, value)]

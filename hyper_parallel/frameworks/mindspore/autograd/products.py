@@ -20,7 +20,8 @@ def with_gradients_apart(kernel: Kernel, layer: Layer) -> Kernel:
             return kernel(*args)
         label, has_bias = Product(), bias is not None
 
-        def backward(grad: Tensor, x: Tensor, weight: Tensor) -> list[Tensor | None]:
+        def backward(grads: list[Tensor], saved: list[Tensor]) -> list[Tensor | None]:
+            [grad], (x, weight) = grads, saved
             count = math.prod(x.shape[:-1])
             rows = ops.reshape(grad, (count, grad.shape[-1]))
 
@@ -33,7 +34,7 @@ def with_gradients_apart(kernel: Kernel, layer: Layer) -> Kernel:
             return [x_gradient, None if is_postponed else weight_gradient(), *([rows.sum(0)] if has_bias else [])]
 
         inputs = [x, weight, bias] if has_bias else [x, weight]
-        result = private.saving_node(lambda: _unviewed(kernel(*args)), backward, inputs, saved=2)
+        [result] = private.saving_node(lambda given: ([_unviewed(kernel(*args))], given[:2]), backward, inputs)
         private.label_node(result, label)
         return result
 

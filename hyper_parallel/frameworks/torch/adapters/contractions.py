@@ -1,7 +1,6 @@
 """Matrix products, attention and convolutions in PyTorch."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from hyper_parallel.dispatch import DistributedOp, dispatch
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
 from hyper_parallel.frameworks.torch.tensor import ADAPTERS
 from hyper_parallel.ops import contractions
-from hyper_parallel.ops.networks.attention import attend, attention
 from hyper_parallel.ops.networks.convolution import Window, convolution
 from hyper_parallel.ops.rules import Ints
 
@@ -94,51 +92,6 @@ def _adapt_tensordot(_: Kernel, a: Tensor, b: Tensor, dims: Any = 2) -> Result:
 @ADAPTERS.serve("inner")
 def _adapt_inner(_: Kernel, input: Tensor, other: Tensor) -> Result:
     return contractions.tensordot(input, other, ((-1,), (-1,))) if input.ndim and other.ndim else input * other
-
-
-@ADAPTERS.local(attention)
-def _attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None, grouped: bool
-) -> Tensor:
-    return functional.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped
-    )
-
-
-@ADAPTERS.serve(functional.scaled_dot_product_attention)
-def _adapt_attention(
-    _: Kernel,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Result:
-    if not dropout_p:
-        return attend(query, key, value, attn_mask, is_causal, scale, enable_gqa)
-    if is_causal and attn_mask is not None:
-        return NotImplemented
-    if is_causal:
-        attn_mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    # The fused kernels draw their own mask, which would depend on the layout.
-    weights = _attention_weights(query, key, attn_mask, query.shape[-1] ** -0.5 if scale is None else scale)
-    return functional.dropout(weights, dropout_p) @ value
-
-
-def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    scores = (query * scale) @ key.transpose(-2, -1)
-    if mask is None:
-        return scores.softmax(-1)
-    is_bool = mask.dtype == torch.bool
-    blind = ~(mask if is_bool else mask != -math.inf).any(-1, keepdim=True)  # these queries get zeros, not NaN
-    scores = torch.where(mask, scores, -math.inf) if is_bool else scores + mask
-    return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0).to(query.dtype)
 
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)

@@ -165,7 +165,7 @@ def test_flash_attention_sharded_by_heads_moves_nothing_and_other_forms_run_whol
     query, key = (Tensors("mindspore").distribute(floats(2, 5, size), by_heads) for size in (16, 8))
     with hp.strict():
         assert ops.flash_attention_score(query, key, key, 4).layout == by_heads.with_shape(query.shape)
-        for options in ({"keep_prob": 0.5}, {"input_layout": "TND"}):
+        for options in ({"prefix": [1, 2]}, {"input_layout": "TND"}):
             with pytest.raises(hp.LayoutError, match="no rule"):
                 ops.flash_attention_score(query, key, key, 4, **options)
     with pytest.raises(RuntimeError):

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, sharded by batch, by head or by sequence."""
+"""Attention with whole keys, sharded by batch, by head or by query."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +10,6 @@ from hyper_parallel.dispatch import Call, InferResult
 from hyper_parallel.layout import Layout, Split
 from hyper_parallel.ops.contractions import broadcast_labels
 from hyper_parallel.ops.rules import FactorOp, Grouping, Signature, infer_by_groups, propose_by_groups, signature_of
-from hyper_parallel.tensor import DTensor, Operand, Why, moved
 
 _HEADS = -3
 
@@ -18,8 +17,8 @@ _HEADS = -3
 class Attention(FactorOp):
     """``attention(query, key, value, mask, is_causal, scale, grouped)``: batch, heads and queries may be split.
 
-    Keys are needed whole, so sequence shards become head shards through an all-to-all. Grouped key heads are whole,
-    and each rank picks those of its queries, or split so that each group of query heads lies on ranks with its own.
+    Keys are needed whole: `attend` sends those that are split by sequence round a ring instead. Grouped key heads are
+    whole, and each rank picks those of its queries, or split so that each group of query heads lies with its own.
     A further tensor after these arguments, such as a bias of the scores, is sharded as the mask is.
     """
 
@@ -103,11 +102,16 @@ def _causal_from(xp: Framework, kernel: Kernel, positions: np.ndarray, length: i
     return run
 
 
-def _with_key_heads(xp: Framework, kernel: Kernel, heads: np.ndarray) -> Kernel:
-    """`kernel` on the key and value heads that this rank's query heads use, which are listed in `heads`."""
+def key_heads_for(heads: np.ndarray) -> slice | np.ndarray:
+    """The index of the key heads for some query heads, which use those listed in `heads`."""
     used, counts = np.unique(heads, return_counts=True)
     in_equal_groups = len(set(counts)) == 1 and used[-1] - used[0] == len(used) - 1
-    picked = slice(int(used[0]), int(used[-1]) + 1) if in_equal_groups else heads
+    return slice(int(used[0]), int(used[-1]) + 1) if in_equal_groups else heads
+
+
+def _with_key_heads(xp: Framework, kernel: Kernel, heads: np.ndarray) -> Kernel:
+    """`kernel` on the key and value heads that this rank's query heads use."""
+    picked = key_heads_for(heads)
 
     def run(query: Array, key: Array, value: Array, *options: Any) -> Array:
         key, value = (xp.read(x, (*[slice(None)] * (len(x.shape) + _HEADS), picked)) for x in (key, value))
@@ -117,15 +121,3 @@ def _with_key_heads(xp: Framework, kernel: Kernel, heads: np.ndarray) -> Kernel:
 
 
 attention = Attention("attention", "... queries depth, ... keys depth, ... keys width -> ... queries width")
-
-
-def attend(query: Operand, *arguments: Any) -> Operand:
-    """`attention`. A query that is sharded by sequence gets its result sharded so too, for the layers that follow."""
-    result = attention(query, *arguments)
-    if not isinstance(query, DTensor):
-        return result
-    given, found = query.spec, result.spec
-    if given.splits[-2] == found.splits[-2] or not given.splits[-2].axes or given.shape[:-1] != found.shape[:-1]:
-        return result
-    layout = Layout.of(given.layout.mesh, (*given.splits[:-1], Split.whole(found.shape[-1])))
-    return moved(result, layout, Why(attention.op_name, "the result of attention is sharded by sequence as its query"))

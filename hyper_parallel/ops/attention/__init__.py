@@ -1,0 +1,1 @@
+"""Scaled dot-product attention: the rule for whole keys, and the ring for keys that are split by sequence."""
