@@ -22,6 +22,7 @@ NAMES = (
     "experts",
     "decoding",
     "dropout",
+    "attention",
     "training",
     "link_data_parallel",
     "link_fully_shard",

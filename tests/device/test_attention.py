@@ -1,0 +1,21 @@
+"""Attention over a split sequence on the device, whose flash kernel takes the half types."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import hyper_parallel as hp
+from tests.device.support import assert_same
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-1)], ids=str)
+@pytest.mark.parametrize(("queries", "is_causal"), [(("dp", "tp"), True), (("dp", "tp"), False), (None, False)])
+def test_matches_one_device(queries, is_causal, dtype, tolerance, layout, device):
+    shapes = (2, 2, 37 if queries else 1, 16), (2, 1, 37, 16), (2, 1, 37, 16)
+    plain = [torch.randn(shape, dtype=dtype).to(device).requires_grad_() for shape in shapes]
+    layouts = [layout(None, None, axes, None) for axes in (queries, ("dp", "tp"), ("dp", "tp"))]
+    outcomes = []
+    for tensors in (list(map(hp.distribute_tensor, plain, layouts)), plain):
+        result = functional.scaled_dot_product_attention(*tensors, is_causal=is_causal, enable_gqa=True)
+        outcomes.append([result, *torch.autograd.grad(result.sum(), tensors)])
+    assert_same(*outcomes, tolerance)
