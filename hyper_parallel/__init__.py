@@ -10,6 +10,7 @@ from hyper_parallel import collectives, old_names
 from hyper_parallel.base import ArgumentError, FallbackWarning, LayoutError
 from hyper_parallel.base.dry import DataDependentError
 from hyper_parallel.base.imports import when_imported
+from hyper_parallel.capture.compiled import CompileWarning, compile
 from hyper_parallel.dispatch import DistributedOp
 from hyper_parallel.dispatch.custom_shard import custom_shard
 from hyper_parallel.layout import Blocked, DeviceMesh, Layout, Partial, Placement, Replicate, Shard, current_rank
@@ -59,6 +60,7 @@ __all__ = [
     "CheckpointError",
     "CollectiveError",
     "ColumnParallel",
+    "CompileWarning",
     "DTensor",
     "DataDependentError",
     "DeviceMesh",
@@ -82,6 +84,7 @@ __all__ = [
     "VocabParallel",
     "arange",
     "collectives",
+    "compile",
     "current_rank",
     "custom_shard",
     "deferred_reduction",

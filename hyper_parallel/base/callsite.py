@@ -13,6 +13,7 @@ _LIBRARIES = ("hyper_parallel", "mindspore", "torch", "numpy", "contextlib")
 _CALLING_MODELS = {
     "_call_impl": "torch.nn.modules.module",
     "__call__": "mindspore.nn.cell",
+    "run_step": "hyper_parallel.capture.compiled",
 }  # and where they are
 
 Line = tuple[str, int]

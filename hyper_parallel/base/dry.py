@@ -7,7 +7,7 @@ from hyper_parallel.base.callsite import user_line
 
 
 class DataDependentError(RuntimeError):
-    """A dry run met an op whose result depends on values, which it does not have."""
+    """A dry run needs values, which it does not have, or a compiled step cannot follow a branch on one."""
 
 
 def needs_values(op: str) -> DataDependentError:

@@ -293,16 +293,21 @@ def joined(path: str, name: str) -> str:
 
 
 def is_module(value: object) -> bool:
-    return bool(_frameworks_of(value))
+    return is_module_class(type(value))
 
 
-def _frameworks_of(value: object) -> list[str]:
-    bases = [(base.__module__.partition(".")[0], base.__name__) for base in type(value).__mro__]
+def is_module_class(kind: type) -> bool:
+    return bool(_frameworks_of(kind))
+
+
+def _frameworks_of(kind: type) -> list[str]:
+    bases = [(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__]
     return [framework for framework, _ in _ROOT_CLASSES.intersection(bases)]
 
 
 def modules_of(model: Module) -> Modules:
     if not is_module(model):
         raise TypeError(f"Expected a mindspore.nn.Cell or a torch.nn.Module, but got {type(model).__name__}.")
-    modules: Modules = importlib.import_module(f"hyper_parallel.frameworks.{_frameworks_of(model)[0]}.modules").MODULES
+    framework = _frameworks_of(type(model))[0]
+    modules: Modules = importlib.import_module(f"hyper_parallel.frameworks.{framework}.modules").MODULES
     return modules

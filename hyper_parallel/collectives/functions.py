@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.collectives.call import Axes, CollectiveCall, PerRank, cut, joined, resized
 from hyper_parallel.layout import DeviceMesh, Layout
 
 _Mesh = DeviceMesh | Layout
 
 
+@recorded(Kind.CALL_OUT)
 def all_reduce(x: PerRank, mesh: _Mesh, axis: Axes = None, *, op: str = "sum") -> PerRank:
     """The sum, prod, min, max or avg of the group's tensors, which have one shape."""
     call = CollectiveCall("all_reduce", x, mesh, axis)
@@ -18,6 +20,7 @@ def all_reduce(x: PerRank, mesh: _Mesh, axis: Axes = None, *, op: str = "sum") -
     return call.result([groups.xp.reshape(total, value.shape) for total, value in zip(totals, call.values)], op)
 
 
+@recorded(Kind.CALL_OUT)
 def reduce_scatter(
     x: PerRank, mesh: _Mesh, axis: Axes = None, *, dim: int = 0, op: str = "sum", sizes: Sequence[int] | None = None
 ) -> PerRank:
@@ -30,6 +33,7 @@ def reduce_scatter(
     return call.result([groups.xp.reshape(t, parts[group][i]) for (group, i), t in zip(groups.members(), totals)], op)
 
 
+@recorded(Kind.CALL_OUT)
 def all_gather(
     x: PerRank, mesh: _Mesh, axis: Axes = None, *, dim: int = 0, sizes: Sequence[int] | None = None
 ) -> PerRank:
@@ -42,6 +46,7 @@ def all_gather(
     )
 
 
+@recorded(Kind.CALL_OUT)
 def all_to_all(
     x: PerRank,
     mesh: _Mesh,
@@ -72,6 +77,7 @@ def all_to_all(
     )
 
 
+@recorded(Kind.CALL_OUT)
 def broadcast(x: PerRank, mesh: _Mesh, axis: Axes = None, *, root: int = 0) -> PerRank:
     """The root's tensor. Other ranks may pass None, or a placeholder of any shape."""
     call = CollectiveCall("broadcast", x, mesh, axis)
@@ -82,6 +88,7 @@ def broadcast(x: PerRank, mesh: _Mesh, axis: Axes = None, *, root: int = 0) -> P
     return call.result([groups.xp.reshape(flat, shapes[group]) for (group, _), flat in zip(groups.members(), flats)])
 
 
+@recorded(Kind.CALL_OUT)
 def scatter(
     x: PerRank, mesh: _Mesh, axis: Axes = None, *, dim: int = 0, root: int = 0, sizes: Sequence[int] | None = None
 ) -> PerRank:
@@ -97,6 +104,7 @@ def scatter(
     return call.result([xp.reshape(flat, parts[group][i]) for (group, i), flat in zip(members, flats)])
 
 
+@recorded(Kind.CALL_OUT)
 def gather(
     x: PerRank, mesh: _Mesh, axis: Axes = None, *, dim: int = 0, root: int = 0, sizes: Sequence[int] | None = None
 ) -> PerRank:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hyper_parallel.base import LayoutError, framework_of, tree
+from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.dispatch.describe import is_tensor
 from hyper_parallel.dispatch.executor import Decision, members, run_once
 from hyper_parallel.dispatch.write import after_write, before_write
@@ -37,6 +38,7 @@ def custom_shard(
         raise LayoutError(f"custom_shard needs the layouts of {name} on one mesh, but they are on {len(meshes)}.")
     mesh = meshes.pop()
 
+    @recorded(Kind.CALLS_BACK)
     @functools.wraps(fn)
     def sharded(*args: Any, **kwargs: Any) -> Any:
         if len(args) != len(wanted):

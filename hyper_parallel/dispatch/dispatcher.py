@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hyper_parallel.base import BoundedCache, Kernel, tree
+from hyper_parallel.base.recording import Kind, listener, under_way
 from hyper_parallel.dispatch.choice import Invocation, Layouts, Offer, choose, common_mesh
 from hyper_parallel.dispatch.describe import describe, first_shard, is_tensor
 from hyper_parallel.dispatch.executor import Args, Decision, Executable, Kwargs, members, operand_numbers, plain_spec
@@ -45,6 +46,9 @@ def dispatch(op: "DistributedOp", func: Kernel, args: Args, kwargs: Kwargs, writ
 
     A call that writes returns its first written argument.
     """
+    recorder = listener.get() if under_way else None
+    if recorder is not None and not recorder.is_inside_call:
+        return recorder.call(Kind.DISTRIBUTED, dispatch, (op, func, args, kwargs, writes), {})
     keys, strided = op._argument_keys, False
     parts: list[Hashable] = [op, func, writes]
     if keys is None:
@@ -67,7 +71,7 @@ def dispatch(op: "DistributedOp", func: Kernel, args: Args, kwargs: Kwargs, writ
         if decision is None:
             return func(*args, **kwargs)
         executable = decisions.put(key, Executable(decision, args, kwargs))
-    result = executable.run(args, kwargs)
+    result = executable.run(args, kwargs) if recorder is None else recorder.execute(executable, func, args, kwargs)
     if strided and not writes:
         op._pass_on_order(args, result)
     if (calls := observed.get()) is not None:

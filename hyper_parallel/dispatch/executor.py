@@ -4,7 +4,8 @@ Which operands move, which need storage of their own, where writes go and which 
 once, when a `Decision` is compiled.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, Kernel, framework_of, tree
@@ -131,6 +132,12 @@ class Executable:
         if needs_grad(first.shards[0]) and any(needs_grad(inputs[place].shards[0]) for place in self._weights):
             first.shards = with_early_sum(first.shards, first.spec, self.decision.why.op)
 
+    def with_kernels(self, wrap: Callable[[Kernel], Kernel]) -> "Executable":
+        """The same executable, whose kernels a recording can watch."""
+        twin = copy.copy(self)
+        twin._kernels = [(index, wrap(kernel)) for index, kernel in self._kernels]
+        return twin
+
     def _moved(self, given: Args) -> Args:
         decision, inputs = self.decision, list(given)
         done: dict[tuple[int, TensorSpec], DTensor] = {}  # a tensor that is passed twice moves once
@@ -148,13 +155,13 @@ class Executable:
                 self._mark_moved_view(inputs[place], x)
         return inputs
 
-    def _mark_moved_view(self, copy: DTensor, base: DTensor) -> None:
-        name, spec, shards = self.decision.why.op, copy.spec, copy.shards
+    def _mark_moved_view(self, view: DTensor, base: DTensor) -> None:
+        name, spec, shards = self.decision.why.op, view.spec, view.shards
 
         def write_back() -> None:
             assign(base, spec.xp.wrap(shards, spec), name)
 
-        mark_copy(copy, base, name, write_back if self.decision.always_aliases else None)
+        mark_copy(view, base, name, write_back if self.decision.always_aliases else None)
 
     def _finish_writes(self, given: Args, inputs: Args) -> None:
         for place in self._written:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hyper_parallel.base import Array, FallbackWarning, Kernel, is_array, tree
 from hyper_parallel.base.callsite import user_frame
+from hyper_parallel.base.recording import not_replayable
 from hyper_parallel.dispatch.choice import common_mesh
 from hyper_parallel.dispatch.write import assign
 from hyper_parallel.dispatch.write_watch import WriteWatch
@@ -44,6 +45,7 @@ def fall_back(name: str, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, 
     if is_strict():
         raise refuse(why.reason, "Register a DistributedOp for it, use hp.custom_shard, call it on full_tensor()")
     _announce(name, operands, mesh)
+    not_replayable("runs an op that has no rule")
 
     plain = [value for value in tree.leaves((args, kwargs), is_array) if not is_dtensor(value)]
     note_plain(mesh, [value for value in plain if value is not kwargs.get("out")], name)

@@ -28,5 +28,5 @@ from hyper_parallel.tensor.planned import (
 )
 from hyper_parallel.tensor.replicas import before_backward, check_replicas, note_overwrite, note_plain
 from hyper_parallel.tensor.spec import TensorSpec, spec_of
-from hyper_parallel.tensor.storage import CopiedStorage, Storage, are_aliases, mark_copy, storage_of
+from hyper_parallel.tensor.storage import CopiedStorage, Storage, are_aliases, is_copy, mark_copy, storage_of
 from hyper_parallel.tensor.strict import Why, is_strict, refuse

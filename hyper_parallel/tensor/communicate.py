@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.base import Array, Framework, InheritedVar, LayoutError, framework_named
+from hyper_parallel.base.recording import not_replayable
 from hyper_parallel.launch.world import current_transport, refreshed_transport
 from hyper_parallel.layout import DeviceMesh, acting_rank
 from hyper_parallel.tensor.strict import Why
@@ -60,6 +61,7 @@ def _admitted(collective: Collective) -> Collective:
             f"{collective.op} needs a collective ({collective.kind}) inside a kernel or hp.custom_shard, where ranks "
             "work alone. Do it before or after that function, or declare the function's output as pending."
         )
+    not_replayable("communicates outside of any op")
     outer = enclosing_op.get()
     return collective if outer is None else collective._replace(op=outer)
 
@@ -83,6 +85,7 @@ def share_values(ranks: tuple[int, ...], value: Any, why: Why) -> list[Any]:
 
     This is how processes keep in step, and no tensor moves, so traces leave it out and stay the same as simulated.
     """
+    not_replayable("communicates outside of any op")
     transport = current_transport()
     rank = transport.rank
     if rank is None or len(ranks) == 1 or not transport.has_peers:

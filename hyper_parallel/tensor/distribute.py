@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from hyper_parallel.base import Array, framework_of
+from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.layout import DeviceMesh, Layout, Placement, converted, whole_numbers
 from hyper_parallel.tensor.communicate import hosted, open_mesh
 from hyper_parallel.tensor.dtensor import DTensor, chosen_layout, moved, outside_mesh, replicated, wrap
@@ -27,6 +28,7 @@ def init_device_mesh(
     return mesh
 
 
+@recorded(Kind.CALL_OUT)
 def distribute_tensor(
     tensor: Array | None,
     layout: Layout | DeviceMesh,

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hyper_parallel.base import Array, BoundedCache, Framework, LayoutError, framework_of
+from hyper_parallel.base.recording import Kind, primitive, recorded
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import DeviceMesh, Layout, Placement, acting_rank, converted, current_rank
 from hyper_parallel.plan.planner import on_common_root, plan_move
@@ -23,7 +24,7 @@ class _Memo(NamedTuple):
 
     layout: Layout
     shards: list[Array]
-    state: Hashable
+    state: tuple[Hashable, ...]
 
 
 class DTensor:
@@ -61,6 +62,7 @@ class DTensor:
         return self.spec.layout.mesh
 
     @staticmethod
+    @recorded(Kind.CALL_OUT)
     def from_local(
         shard: Array | Sequence[Array],
         layout: Layout | DeviceMesh,
@@ -90,6 +92,7 @@ class DTensor:
         shards = [xp.adopt(each, copy=layout.is_partial()) for each in shards]
         return wrap(xp, unshared(xp, borders.shards_from_user(xp, shards, layout)), layout)
 
+    @recorded(Kind.DISTRIBUTED)
     def to_local(self, rank: int | None = None, *, sum_over: str | Sequence[str] = ()) -> Array:
         """This rank's shard, with any reduction still pending. In a simulation, say which rank's.
 
@@ -108,6 +111,7 @@ class DTensor:
         shard = borders.local_for_user(self, 0 if process is not None else layout.mesh.position(rank), sum_over)
         return xp.read_only(shard) if layout.pending else shard
 
+    @recorded(Kind.DISTRIBUTED)
     def redistribute(self, layout: Layout | DeviceMesh, placements: Sequence[Placement] | None = None) -> "DTensor":
         """This tensor in another layout, on this mesh or another. It is returned as it is if it has that layout."""
         spec = self.spec
@@ -191,6 +195,7 @@ def _framework_of_shards(shards: list[Array]) -> Framework:
     return kinds.pop()[0]
 
 
+@recorded(Kind.DISTRIBUTED)
 def moved(tensor: DTensor, target: Layout, why: Why, own: bool = False) -> DTensor:
     """`tensor` in layout `target`, for an op to read. A pending reduction is paid only the first time.
 
@@ -220,10 +225,35 @@ def moved_shards(tensor: DTensor, target: Layout, why: Why, own: bool = False) -
     return [xp.clone(shard) for shard in shards] if own else shards
 
 
-def _memo_state(tensor: DTensor, settled: list[Array]) -> Hashable:
+def _memo_state(tensor: DTensor, settled: list[Array]) -> tuple[Hashable, ...]:
     xp = tensor.spec.xp
     versions = [xp.version(shard) for shard in (*tensor.shards, *settled)]
     return xp.grad_mode(), xp.needs_grad(tensor.shards[0]), storage_of(tensor).version, *versions
+
+
+class Settlement(NamedTuple):
+    """A memo that is still good, in a form that can be given to another tensor with the same values."""
+
+    layout: Layout
+    shards: list[Any]
+    modes: tuple[Hashable, ...]
+
+
+def remembered_shards(tensor: DTensor) -> list[Array]:
+    return [] if tensor._memo is None else tensor._memo.shards
+
+
+def settlement_of(tensor: DTensor) -> Settlement | None:
+    memo = tensor._memo
+    if memo is None or memo.state[2:] != _memo_state(tensor, memo.shards)[2:]:
+        return None
+    return Settlement(memo.layout, memo.shards, memo.state[:2])
+
+
+def with_settlement(tensor: DTensor, settlement: Settlement) -> DTensor:
+    layout, shards, modes = settlement
+    tensor._memo = _Memo(layout, shards, (*modes, *_memo_state(tensor, shards)[2:]))
+    return tensor
 
 
 def settled(tensor: DTensor, why: Why) -> DTensor:
@@ -231,6 +261,7 @@ def settled(tensor: DTensor, why: Why) -> DTensor:
     return moved(tensor, tensor.spec.layout.with_pending(()), why)
 
 
+@recorded(Kind.DISTRIBUTED)
 def whole(tensor: DTensor, why: Why) -> Array:
     """The global value as a new plain tensor."""
     spec, mesh = tensor.spec, tensor.spec.layout.mesh
@@ -242,6 +273,7 @@ def whole(tensor: DTensor, why: Why) -> Array:
     return spec.xp.clone(value) if aliased else value
 
 
+@recorded(Kind.DISTRIBUTED)
 def replicated(value: Array, mesh: DeviceMesh, op: str, checked: bool = True) -> DTensor:
     """A plain tensor as a replicated one, for an op to read. Simulated ranks share its memory.
 
@@ -251,6 +283,7 @@ def replicated(value: Array, mesh: DeviceMesh, op: str, checked: bool = True) ->
     return wrap(xp, replicated_shards(xp, value, layout, op, checked), layout)
 
 
+@primitive
 def replicated_shards(xp: Framework, value: Array, layout: Layout, op: str, checked: bool = True) -> list[Array]:
     """The shards of `replicated`. Every plain tensor that joins a mesh passes here."""
     transport, value = current_transport(), xp.adopt(value)

@@ -108,6 +108,15 @@ def storage_of(tensor: "DTensor") -> Storage:
     return storage
 
 
+def find_storage(tensor: "DTensor") -> Storage | None:
+    return tensor._storage
+
+
+def is_copy(tensor: "DTensor") -> bool:
+    """Whether `tensor` stands for a view, but has memory of its own."""
+    return isinstance(tensor._storage, CopiedStorage)
+
+
 def are_aliases(a: "DTensor", b: "DTensor") -> bool:
     """Whether a write to the shards of one tensor is known to be a write to those of the other."""
     return a._storage is b._storage is not None

@@ -124,7 +124,7 @@ class Profiler(NamedTuple):
 
 profilers: list[Profiler] = []
 active_traces: list[Trace] = []
-_forward_site: ContextVar[tuple[str, str] | None] = ContextVar("forward_site", default=None)
+forward_site: ContextVar[tuple[str, str] | None] = ContextVar("forward_site", default=None)
 
 
 def trace() -> Trace:
@@ -174,17 +174,18 @@ def traced_from_here(backward: Callable[[Any], Any]) -> Callable[[Any], Any]:
     site = _site()
 
     def run(grads: Any) -> Any:
-        token = _forward_site.set(site)
+        token = forward_site.set(site)
         try:
             return backward(grads)
         finally:
-            _forward_site.reset(token)
+            forward_site.reset(token)
 
     return run
 
 
 def _site() -> tuple[str, str]:
-    return _forward_site.get() or (user_line(), running_module())
+    line, module = forward_site.get() or (user_line(), running_module())
+    return line or user_line(), module
 
 
 def _add(record: Record) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from hyper_parallel.base import tree
+from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.tensor import DTensor, Why, is_dtensor, moved, wrap
 from hyper_parallel.tensor.gradients import buckets
@@ -30,6 +31,7 @@ def deferred_reduction(enabled: bool = True) -> Iterator[None]:
         yield
 
 
+@recorded(Kind.CALL_OUT)
 def reduce_gradients(gradients: Tree) -> Tree:
     """A tensor, or lists, tuples and dicts of them, with the pending sums settled in few and large collectives."""
     pending = tree.leaves(gradients, _is_pending)

@@ -20,23 +20,31 @@ from hyper_parallel.frameworks.torch.copying import Copyable
 from hyper_parallel.frameworks.torch.tensor import ADAPTERS
 from hyper_parallel.tensor import DTensor, Operand, is_dtensor
 
+_WITHHELD: dict[Kernel, str] = {torch.nn.functional.l1_loss: "weight", torch.chain_matmul: "out"}
+
 
 def add_default_adapters() -> None:
     """Call after the adapters of the ops have been imported, since those come first."""
     for key, adapter in (*_own_members(), *_special_cases(), *((func, run_body) for func in composites())):
         ADAPTERS.adapters.setdefault(key, adapter)
-    for key, name in ((torch.nn.functional.l1_loss, "weight"), (torch.chain_matmul, "out")):
-        ADAPTERS.adapters[key] = functools.partial(_with_withheld, name, ADAPTERS.adapters.get(key))
+    for key in _WITHHELD:
+        ADAPTERS.adapters[key] = functools.partial(_adapt_withheld, ADAPTERS.adapters.get(key))
 
 
-def _with_withheld(name: str, adapter: Adapter | None, func: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch forgets to hand the argument `name` of this function to the hook, so it is read from the call's frame."""
+def with_withheld(func: Kernel, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch forgets to hand one argument of some functions to the hook, so it is read from the call's frame."""
+    if func not in _WITHHELD:
+        return kwargs
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is func.__code__)
-    value = next(frames).f_locals[name]
-    if value is None:
+    value = next(frames).f_locals[_WITHHELD[func]]
+    return kwargs if value is None else {**kwargs, _WITHHELD[func]: value}
+
+
+def _adapt_withheld(adapter: Adapter | None, func: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    completed = with_withheld(func, kwargs)
+    if completed is kwargs:
         return adapter(func, *args, **kwargs) if adapter else NotImplemented
-    kwargs[name] = value
-    return run_body(func, *args, **kwargs)
+    return run_body(func, *args, **completed)
 
 
 def _own_members() -> Iterator[tuple[Kernel, Adapter]]:

@@ -198,6 +198,36 @@ def run_function(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
     return _ENGINE_APPLY.__get__(None, function)(*args, **kwargs)
 
 
+# Recording.
+
+function_modes = torch.overrides._get_current_function_mode_stack
+without_top_mode = torch.overrides._pop_mode_temporarily
+without_any_torch_function = torch._C.DisableTorchFunction
+UNRECORDED_NAMES = ("_set_grad_enabled", "_record_function_enter_new", "_record_function_exit", "_parse_to")
+MEMORY_QUESTIONS = ("_version", "_is_view", "_is_zerotensor", "_is_alias_of")
+VARYING_NAMES = ("_grad", "_base", "_indices", "_values", "_nnz", "_pack_padded_sequence", "_pad_packed_sequence")
+_ATTENTION_KERNELS = [getattr(torch._C, f"_get_{name}_sdp_enabled") for name in ("flash", "mem_efficient", "math")]
+
+
+def attention_kernels() -> tuple[bool, ...]:
+    return tuple([is_enabled() for is_enabled in _ATTENTION_KERNELS])
+
+
+@contextlib.contextmanager
+def checkpoints_through(wrap: Callable[[Kernel], Kernel]) -> Iterator[None]:
+    """A block in which `checkpoint`, however it was imported, is ``wrap(checkpoint)``.
+
+    Should that not take effect, a recording finds the checkpoint's hooks and gives up.
+    """
+    body = inspect.unwrap(checkpoint.checkpoint)
+    before = vars(body).get("__dynamo_disable")
+    vars(body)["__dynamo_disable"] = wrap(before or body)
+    try:
+        yield
+    finally:
+        vars(body)["__dynamo_disable"] = before
+
+
 # Inductor.
 
 

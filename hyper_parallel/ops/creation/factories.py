@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.base import Array, Framework, dtype_named, framework_named, framework_of
+from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.layout import DeviceMesh, Layout, Placement, converted, whole_numbers
 from hyper_parallel.ops.creation import random, splitmix
 from hyper_parallel.tensor import DTensor, Why, chosen_layout, hosted, moved, wrap
@@ -30,6 +31,7 @@ _DEFAULT_TYPES: dict[Any, str] = {
 }
 
 
+@recorded(Kind.CALL_OUT)
 def zeros(
     shape: Shape, layout: Where, placements: Placements = None, *, dtype: TypeLike = None, framework: str | None = None
 ) -> DTensor:
@@ -37,6 +39,7 @@ def zeros(
     return full(shape, 0.0, layout, placements, dtype=dtype, framework=framework)
 
 
+@recorded(Kind.CALL_OUT)
 def ones(
     shape: Shape, layout: Where, placements: Placements = None, *, dtype: TypeLike = None, framework: str | None = None
 ) -> DTensor:
@@ -44,6 +47,7 @@ def ones(
     return full(shape, 1.0, layout, placements, dtype=dtype, framework=framework)
 
 
+@recorded(Kind.CALL_OUT)
 def full(
     shape: Shape,
     value: complex,
@@ -59,6 +63,7 @@ def full(
     return _made(target, like, lambda xp, rank: xp.full(target.local_shape(rank), value, like))
 
 
+@recorded(Kind.CALL_OUT)
 def empty(
     shape: Shape, layout: Where, placements: Placements = None, *, dtype: TypeLike = None, framework: str | None = None
 ) -> DTensor:
@@ -68,6 +73,7 @@ def empty(
     return _made(target, like, lambda xp, rank: xp.empty(target.local_shape(rank), like))
 
 
+@recorded(Kind.CALL_OUT)
 def arange(
     *args: Any,
     layout: Where | None = None,
@@ -96,6 +102,7 @@ def arange(
     return _made(target, like, shard)
 
 
+@recorded(Kind.CALL_OUT)
 def rand(
     shape: Shape, layout: Where, placements: Placements = None, *, dtype: TypeLike = None, framework: str | None = None
 ) -> DTensor:
@@ -103,6 +110,7 @@ def rand(
     return _random("rand", _layout(shape, layout, placements), dtype, framework)
 
 
+@recorded(Kind.CALL_OUT)
 def randn(
     shape: Shape, layout: Where, placements: Placements = None, *, dtype: TypeLike = None, framework: str | None = None
 ) -> DTensor:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hyper_parallel.base import ArgumentError, Array, Kernel, LayoutError, framework_of
+from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.dispatch import Call, DistributedOp, InferResult, NeedsPhases, first_shard
 from hyper_parallel.layout import Factor, Layout, Split, clash, count
 from hyper_parallel.tensor import DTensor, Operand, TensorSpec, Why, hosted, is_dtensor, moved, wrap
@@ -219,6 +220,7 @@ class Experts(DistributedOp):
 expert_layer = Experts("experts")
 
 
+@recorded(Kind.CALLS_BACK)
 def experts(
     tokens: Operand,
     chosen: Operand,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hyper_parallel.base import Array, Framework, LayoutError
+from hyper_parallel.base.recording import primitive
 from hyper_parallel.layout import Axis, Layout, clash, count
 from hyper_parallel.plan.planner import on_common_root, plan_move
 from hyper_parallel.tensor.communicate import hosted
@@ -157,6 +158,7 @@ def check_captured(xp: Framework, name: str, results: list[Array], inputs: list[
         )
 
 
+@primitive
 def move_anywhere(
     xp: Framework, shards: list[Array], source: Layout, target: Layout, why: Why, own: bool = True
 ) -> list[Array]:

@@ -1,6 +1,7 @@
 """The nodes that give a backward pass equal terms, which `placement` turns into fewer sums."""
 
 from hyper_parallel.base import Array, Framework
+from hyper_parallel.base.recording import primitive
 from hyper_parallel.layout import count
 from hyper_parallel.tensor.gradients.roles import EarlySum, Even, Mark
 from hyper_parallel.tensor.gradients.schedule import current_schedule
@@ -12,6 +13,7 @@ from hyper_parallel.tensor.trace import traced_from_here
 _REASON = "a replicated result's gradient is summed, which spares the sums behind it"
 
 
+@primitive
 def with_early_sum(shards: list[Array], spec: TensorSpec, op: str) -> list[Array]:
     """The shards of a replicated result of `op`, behind a node at which a pass may average their gradients."""
     xp, role = spec.xp, EarlySum(spec.layout, spec.dtype.itemsize)

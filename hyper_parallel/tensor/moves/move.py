@@ -8,6 +8,7 @@ import functools
 import math
 
 from hyper_parallel.base import Array, Framework, LayoutError
+from hyper_parallel.base.recording import primitive
 from hyper_parallel.layout import LINEAR, Axis, Layout, Pending, Split, clash, count, norm_order
 from hyper_parallel.plan.planner import Plan, plan_move
 from hyper_parallel.tensor.communicate import hosted
@@ -36,6 +37,7 @@ def check_reducible(xp: Framework, like: Array, pending: Pending) -> None:
             )
 
 
+@primitive
 def move(xp: Framework, shards: list[Array], plan: Plan, why: Why, own: bool = True) -> list[Array]:
     """The shards in the plan's target layout. Unless `own`, they may be views of the given ones."""
     if plan.opened:

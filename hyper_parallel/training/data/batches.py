@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.base import Array, DType, LayoutError, dtype_named, framework_named, framework_of, tree
+from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.base.tree import JsonObject, Leaf, Path, Tree
 from hyper_parallel.layout import Axis, DeviceMesh, Layout, Split, count, current_rank, names
 from hyper_parallel.tensor import DTensor, hosted, outside_mesh
@@ -26,6 +27,7 @@ Axes = str | int | Sequence[str | int]
 Pad = Mapping[Hashable, complex] | complex | None
 
 
+@recorded(Kind.CALL_OUT)
 def local_batch(tree: Tree, mesh: DeviceMesh, axis: Axes, *, pad: Pad = None) -> Tree:
     """The batch that all ranks' own rows make up, as DTensors split along dim 0 over `axis`. No row moves.
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, Framework, LayoutError, tree
 from hyper_parallel.base.modules import Module, Modules, Slot, modules_of, scopes
+from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import GatheredCopy
 from hyper_parallel.layout import Axis, clash
@@ -76,6 +77,7 @@ class Layer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"policy": Policy.of_old_pickles(), "_unsplit": [], "_casts_inputs": False} | state)
 
+    @recorded(Kind.WRAPS)
     def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tree:
         if self._casts_inputs:
             args, kwargs = self.policy.precision.cast_inputs((args, kwargs))

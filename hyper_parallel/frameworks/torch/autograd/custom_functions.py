@@ -16,6 +16,7 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
 from hyper_parallel.base import Kernel, LayoutError, tree
+from hyper_parallel.base.recording import Kind, listener, not_replayable, under_way
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd.accumulators import true_gradients
 from hyper_parallel.tensor import DTensor, Why, is_dtensor, settled, storage_of
@@ -66,6 +67,8 @@ _fold, _unfold = private.direct_apply(_Fold), private.direct_apply(_Unfold)
 
 def apply(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
     """`Function.apply`, which the compiler knows by this name."""
+    if under_way and (recorder := listener.get()) is not None:
+        return recorder.call(Kind.CALLS_BACK, apply, (function, *args), kwargs)
     if not torch.is_grad_enabled():
         return private.run_function(function, *args, **kwargs)
     inputs = [_folded(arg) if isinstance(arg, DTensor) else arg for arg in args]
@@ -98,6 +101,7 @@ def _bypassed(
     The engine will still rewrite the history of the results as it sees fit, which is harmless only to DTensors, and
     only if it tracks no input.
     """
+    not_replayable(f"calls {function.__name__} through an old reference to its apply")
     inputs = (*args, *kwargs.values())
     is_tracked = private.is_in_forward_mode() or any(map(_is_tracked, inputs))
     if not any(isinstance(value, DTensor) and value.requires_grad for value in inputs):
