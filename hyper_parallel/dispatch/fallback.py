@@ -83,7 +83,8 @@ def fall_back(name: str, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, 
 def _settings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """What may switch a kernel's writes on, as ``training=True`` does."""
     values = [*args, *kwargs.values()]
-    return *kwargs, *(value if isinstance(value, (bool, str)) else type(value) for value in values)
+    switches: list[object] = [value if isinstance(value, (bool, str)) else type(value) for value in values]
+    return *kwargs, *switches
 
 
 def _replicas(value: Array, mesh: DeviceMesh, why: Why) -> DTensor:

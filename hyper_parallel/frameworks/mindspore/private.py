@@ -150,7 +150,7 @@ class _SavingNode(_Node):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: "_SavingNode", *grads: Array) -> tuple[Array, ...]:  # type: ignore[override]
+    def backward(ctx: "_SavingNode", *grads: Array) -> tuple[Array, ...]:
         return None, None, *ctx.run_backward(list(grads), list(ctx.saved_tensors))
 
 

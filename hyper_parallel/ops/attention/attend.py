@@ -28,7 +28,7 @@ def attend(query: Operand, key: Operand, value: Operand, *arguments: Any) -> Ope
     """`attention`. A query that is sharded by sequence gets its result sharded so too, for the layers that follow."""
     mask, is_causal, scale, grouped, *biases = arguments
     masks = [each for each in (mask, *biases) if each is not None]
-    if has_split_keys(key) and fits_blocks(query, key, value, masks, grouped):
+    if has_split_keys(key) and fits_blocks([query, key, value, *masks], grouped):
 
         def on_whole_keys(*operands: DTensor) -> DTensor:
             return attention(*operands[:3], *tree.replace_leaves(arguments, operands[3:], is_tensor))
@@ -47,9 +47,9 @@ def has_split_keys(key: Operand) -> bool:
     return isinstance(key, DTensor) and key.spec.ndim > 1 and count(key.spec.splits[-2].axes) > 1
 
 
-def fits_blocks(query: Operand, key: Operand, value: Operand, masks: Sequence[Operand], grouped: bool) -> bool:
+def fits_blocks(operands: Sequence[Operand], grouped: bool) -> bool:
     """Whether `attend_by_blocks` takes these. The rule serves or refuses the rest, such as keys broadcast by batch."""
-    operands = query, key, value, *masks
+    query, key, value, *masks = operands
     meshes = {x.device_mesh for x in operands if isinstance(x, DTensor)}
     shapes = [(1,) * (4 - x.ndim) + tuple(x.shape) for x in operands]
     if len(meshes) != 1 or min(query.ndim, key.ndim, value.ndim) < 2 or any(len(s) > 4 or 0 in s for s in shapes):

@@ -66,9 +66,9 @@ class Queries:
         peak = self._xp.full((*rows, 1), -math.inf, self._wide)
         return Totals(peak, self.zeros((*rows, 1)), self.zeros((*rows, width)))
 
-    def absorb(self, totals: Totals, key: Array, value: Array, positions: range) -> None:
+    def absorb(self, totals: Totals, block: Sequence[Array], positions: range) -> None:
         """Add a block of keys and values to `totals`."""
-        xp = self._xp
+        xp, (key, value) = self._xp, block
         for tile, rows, columns, fused in self._tiles(value, positions):
             operands = [xp.read(self._query, rows), xp.read(key, columns), xp.read(value, columns)]
             if fused is None:
@@ -91,13 +91,13 @@ class Queries:
         return Totals(peak, xp.local.sum(weights, (3,), True), self._by_key_heads(kept, widened(xp, value)))
 
     def differentiate(
-        self, totals: Totals, gradient: Array, sums: Sequence[Array | None], key: Array, value: Array, positions: range
+        self, totals: Totals, gradient: Array, sums: Sequence[Array | None], block: Sequence[Array], positions: range
     ) -> list[Array]:
         """The gradients of a block of keys and values. Those of the query and the masks are added to `sums`.
 
         `totals` are the final ones, with the result for `values`.
         """
-        xp, found = self._xp, [self.zeros(key.shape), self.zeros(value.shape)]
+        xp, (key, value), found = self._xp, block, [self.zeros(x.shape) for x in block]
         for tile, rows, columns, fused in self._tiles(value, positions):
             operands = [xp.read(self._query, rows), xp.read(key, columns), xp.read(value, columns)]
             peak, mass, result, given = (xp.read(each, rows) for each in (*totals, gradient))
@@ -127,7 +127,7 @@ class Queries:
             noise = self._noise(tile, weights)
             kept, of_weights = weights * noise, of_weights * noise
         of_scores = weights * (of_weights - xp.local.sum(gradient * result, (3,), True))
-        for total in filter(lambda each: each is not None, of_masks):
+        for total in [each for each in of_masks if each is not None]:
             broadcast = tuple(dim for dim, size in enumerate(total.shape) if size == 1)
             part = xp.local.sum(of_scores, broadcast, True) if broadcast else of_scores
             add_to(xp, total, _within(total, rows, tile), part)

@@ -69,7 +69,7 @@ class Circulation:
         for _, arrived in self._blocks(owned, self._why):
             for each, own, blocks in zip(queries, totals, arrived):
                 for block in blocks:
-                    each.absorb(own, *block.arrays, block.positions)
+                    each.absorb(own, block.arrays, block.positions)
         done = [finished(self._xp, each, query) for each, query in zip(self._merged(totals), inputs)]
         return [each.values for each in done], [*inputs, *(array for each in done for array in each)]
 
@@ -93,7 +93,7 @@ class Circulation:
         for step, arrived in self._blocks(owned, why):
             found = [
                 [
-                    block._replace(arrays=each.differentiate(own, g, [to[0], *to[3:]], *block.arrays, block.positions))
+                    block._replace(arrays=each.differentiate(own, g, [to[0], *to[3:]], block.arrays, block.positions))
                     for block in blocks
                 ]
                 for each, own, g, to, blocks in zip(queries, totals, given, sums, arrived)

@@ -92,7 +92,7 @@ def _attend(operands: list[Tensor], mask: Tensor | None, shift: Tensor | None, p
     masks = [each for each in (mask, shift) if each is not None]
     needs_blocks = bool(dropout or pattern.ends)
     if needs_blocks or (has_split_keys(key) and pattern not in (ALL, CAUSAL)):
-        if fits_blocks(*operands, masks, True):
+        if fits_blocks([*operands, *masks], True):
             return attend_by_blocks([*operands, *masks], pattern, scale, dropout)
         if needs_blocks:
             return NotImplemented

@@ -61,9 +61,10 @@ def _incremental(
 
 
 def _against_split_cache(
-    query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, lengths: Tensor | None, scale: float
+    query: Tensor, caches: list[Tensor], hidden: Tensor | None, lengths: Tensor | None, scale: float
 ) -> Tensor:
     """The cache stays where it is. What it holds beyond a row's length may be anything, NaN included."""
+    key, value = caches
     batch, _, length, _ = key.shape
     positions = FRAMEWORK.from_numpy(np.arange(length), key.shards[0])
     visible = None if lengths is None else views.unsqueeze(lengths, 1) > positions
@@ -108,7 +109,7 @@ def _adapt_incremental(
     caches = [views.transpose(x, 1, 2) if layout == BSH else x for x in (key, value)]
     if has_split_keys(caches[0]):
         token = views.reshape(query, (batch, heads, 1, depth))
-        return views.reshape_copy(_against_split_cache(token, *caches, hidden, lengths, scale), shape)
+        return views.reshape_copy(_against_split_cache(token, caches, hidden, lengths, scale), shape)
     grouped = views.reshape(query, (batch, key_heads, heads // key_heads, depth))
     result = for_each(
         _INCREMENTAL[layout], _incremental, grouped, key, value, hidden, lengths, layout, scale, precision

@@ -48,7 +48,7 @@ def _adapt_attention(
             masks = [] if mask is None else [mask]
             if not dropout_p:
                 return attend(*operands, mask, is_causal, scale, enable_gqa)
-            if fits_blocks(*operands, masks, enable_gqa):
+            if fits_blocks([*operands, *masks], enable_gqa):
                 return attend_by_blocks([*operands, *masks], CAUSAL if is_causal else ALL, scale, dropout_p)
     if not dropout_p:
         return attend(query, key, value, attn_mask, is_causal, scale, enable_gqa)
