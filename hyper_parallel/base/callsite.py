@@ -39,7 +39,7 @@ def user_line(start: FrameType | None = None) -> str:
 
 def user_stack() -> tuple[Line, ...]:
     """All the user's lines that led here, from the innermost. Without any, the thread's outermost line."""
-    frames = list(_frames())
+    frames = list(_frames(sys._getframe(1)))  # with its own, all their locals would last until a garbage collection
     own = [frame for frame in frames if not _is_library(frame.f_globals.get("__name__", ""))]
     return tuple([(frame.f_code.co_filename, frame.f_lineno) for frame in own or frames[-1:]])
 
@@ -69,7 +69,7 @@ def called_name(default: str) -> str:
 def running_module() -> str:
     """The path of the innermost layer whose code is running, within the outermost model. Empty outside a model."""
     running = []
-    for frame in _frames():
+    for frame in _frames(sys._getframe(1)):
         if frame.f_code.co_name in ("forward", "construct", "__call__", "_call_impl", "_wrapped_call_impl"):
             running += [owner for owner in [frame.f_locals.get("self")] if is_module(owner)]
     if not running:
@@ -79,10 +79,10 @@ def running_module() -> str:
     return path or type(layer).__name__
 
 
-def _frames() -> Iterator[FrameType]:
-    """From the innermost outwards. Those of a backward pass on another thread go on with the ones that started it."""
+def _frames(start: FrameType) -> Iterator[FrameType]:
+    """From `start` outwards. Those of a backward pass on another thread go on with the ones that started it."""
     frame: FrameType | None
-    for frame in stack_tops(sys._getframe(1)):
+    for frame in stack_tops(start):
         while frame is not None:
             yield frame
             frame = frame.f_back
