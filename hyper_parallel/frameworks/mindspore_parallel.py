@@ -129,10 +129,15 @@ def _reshard(tensor: ms.Tensor, layout: Strategy) -> ms.Tensor:
 def _shard_primitive(
     primitive: ops.Primitive, original: Function, in_strategy: Strategies = None, out_strategy: Strategies = None
 ) -> ops.Primitive:
-    """The strategies take effect in eager calls, so a graph that is compiled later finds the primitive as it was."""
+    """Layouts take effect in eager calls, so a graph that is compiled later finds the primitive as it was.
+
+    Numbers stay hints for MindSpore's compiler. Many models carry them, and may be sharded by a plan all the same.
+    """
     original(primitive, in_strategy, out_strategy)
-    primitive.__class__ = _following_strategies(getattr(primitive, "unsharded_class", primitive.__class__))
-    primitive.eager_strategies = in_strategy, out_strategy
+    primitive.__class__ = getattr(primitive, "unsharded_class", primitive.__class__)
+    if any(isinstance(each, ms.Layout) for each in (*(in_strategy or ()), *(out_strategy or ()))):
+        primitive.__class__ = _following_strategies(primitive.__class__)
+        primitive.eager_strategies = in_strategy, out_strategy
     return primitive
 
 

@@ -79,7 +79,6 @@ def test_shard_splits_cells_functions_and_primitives():
     ("call", "error", "message"),
     [
         (lambda x: dense().shard(((2, 1),)), hp.LayoutError, r"Dense.shard got the strategy \(2, 1\).*ms.Layout"),
-        (lambda x: ops.Abs().shard(((2, 1),))(x), hp.LayoutError, "Abs.shard got the strategy"),
         (lambda x: dense().shard(theirs("dp", "None")), TypeError, "a tuple with a strategy for each"),
         (lambda x: dense().shard(None, parameter_plan={"wait": theirs("tp")}), hp.LayoutError, "nearest.*weight"),
         (lambda x: ms.shard(abs, (None, theirs("dp")))(x), hp.LayoutError, "2 strategies for 1 tensors"),
@@ -94,10 +93,12 @@ def test_a_strategy_that_cannot_be_followed_raises(call, error, message):
 def test_strategies_that_split_nothing_or_are_mindspores_to_compile_change_nothing():
     cell, x = dense(), ms.Tensor(X)
     cell.shard(((1, 1),))
+    hinted = ops.Abs().shard((theirs("dp", "None"),)).shard(((2, 1),))
+    assert type(hinted) is ops.Abs and not isinstance(hinted(x), hp.DTensor)
     ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel")
     try:
         cell.shard(((2, 1),))
-        result = ops.Abs().shard(((2, 1),))(x)
+        result = ops.Abs().shard((theirs("dp", "None"),))(x)
     finally:
         ms.reset_auto_parallel_context()
     assert not any(isinstance(each, hp.DTensor) for each in (result, cell.weight, cell(x)))
