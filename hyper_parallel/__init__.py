@@ -9,7 +9,7 @@ from typing import Any
 from hyper_parallel import collectives, old_names
 from hyper_parallel.base import ArgumentError, FallbackWarning, LayoutError
 from hyper_parallel.base.dry import DataDependentError
-from hyper_parallel.base.imports import when_imported
+from hyper_parallel.base.imports import import_with_extra, when_imported
 from hyper_parallel.capture.compiled import CompileWarning, compile
 from hyper_parallel.dispatch import DistributedOp
 from hyper_parallel.dispatch.custom_shard import custom_shard
@@ -120,7 +120,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """`hf`, `from_torch_dtensor` and `to_torch_dtensor` are public too. They import PyTorch, so load on first use."""
     if name == "hf":
-        return importlib.import_module("hyper_parallel.hf")
+        return import_with_extra("hyper_parallel.hf", "hf")
     if name in ("from_torch_dtensor", "to_torch_dtensor"):
         return getattr(importlib.import_module("hyper_parallel.frameworks.torch.interop"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

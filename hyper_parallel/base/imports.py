@@ -1,10 +1,21 @@
-"""Acts on another library's module if and when the program imports it."""
+"""Other libraries are optional: imports what needs them, and acts on theirs if and when the program imports them."""
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from hyper_parallel.base.errors import install_command
+
+
+def import_with_extra(name: str, extra: str) -> ModuleType:
+    """Import a module of this package that needs the libraries of `extra`."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(f"{name} cannot be loaded ({error}). Run {install_command(extra)}.") from error
 
 
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
@@ -39,5 +50,6 @@ class _Loader:
         return getattr(self._native, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__loader__"] = vars(module)["__spec__"].loader = self._native  # some go by the loader's type
         self._native.exec_module(module)
         self._action(module)

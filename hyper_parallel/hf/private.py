@@ -11,8 +11,6 @@ from unittest import mock
 
 import torch
 import transformers
-from accelerate import DistributedType
-from accelerate.state import AcceleratorState, PartialState
 from torch import Tensor, nn
 from transformers import PreTrainedModel, conversion_mapping, core_model_loading, modeling_utils
 from transformers.utils import logging
@@ -124,7 +122,7 @@ def unsaved_keys(model: nn.Module) -> list[str]:
     return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
 
 
-# Trainer
+# Trainer, which alone needs accelerate
 
 
 def act_alone(args: "transformers.TrainingArguments", rank: int) -> None:
@@ -132,6 +130,8 @@ def act_alone(args: "transformers.TrainingArguments", rank: int) -> None:
 
     `args` gets a state of its own, since the next `TrainingArguments` resets the one that `accelerate` shares.
     """
+    from accelerate.state import AcceleratorState, DistributedType, PartialState
+
     AcceleratorState._reset_state()
     shared = PartialState()
     vars(shared).update(distributed_type=DistributedType.NO, backend=None, num_processes=1)
@@ -142,6 +142,8 @@ def act_alone(args: "transformers.TrainingArguments", rank: int) -> None:
 
 def set_devices(args: "transformers.TrainingArguments", device: torch.device, data_ranks: int) -> None:
     """Set `args.device` and `args.world_size`."""
+    from accelerate.state import AcceleratorState, PartialState
+
     args._setup_devices = args.distributed_state.device = PartialState().device = device
     args.distributed_state.num_processes = data_ranks
     AcceleratorState()  # which copies the shared state again

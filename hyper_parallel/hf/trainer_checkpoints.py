@@ -25,7 +25,7 @@ def save_weights(model: nn.Module, folder: str) -> None:
     if hasattr(model, "save_pretrained"):
         model.save_pretrained(folder)
         return
-    shards = Path(folder, "shards")
+    shards = Path(folder, ".hyper_parallel.shards")
     save({"model": model}, shards)
 
     def join() -> None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import runpy
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -16,7 +18,7 @@ from safetensors.torch import load_file  # noqa: E402
 from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
 
 import hyper_parallel as hp  # noqa: E402
-from hyper_parallel.hf import saving, weights  # noqa: E402
+from hyper_parallel.hf import private, saving, weights  # noqa: E402
 from hyper_parallel.launch.world import current_transport  # noqa: E402
 from hyper_parallel.training.checkpoint.errors import together  # noqa: E402
 from tests.support.processes import Ranks  # noqa: E402
@@ -185,6 +187,19 @@ def test_load_says_what_does_not_fit(stored, tmp_path):
         hp.load(one_device("mixtral"), tmp_path)
 
 
+def test_load_needs_no_conversions_of_an_old_transformers(stored, monkeypatch):
+    model = one_device().apply(lambda layer: [x.data.zero_() for x in layer.parameters()])
+    monkeypatch.setitem(sys.modules, "hyper_parallel.hf.converting", None)
+    assert_same_model(hp.load(model, stored / "llama"), one_device())
+
+
+def test_only_the_trainer_needs_accelerate(monkeypatch):
+    """The extra that `hyper-parallel plan` names lacks it."""
+    for name in ("accelerate", "accelerate.state"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert "reading_weights" in runpy.run_path(private.__file__)
+
+
 def with_lora(model, **settings):
     peft = pytest.importorskip("peft")
     torch.manual_seed(2)
@@ -313,7 +328,13 @@ def test_on_ranks():
         with pytest.raises(hp.CheckpointError, match="failed on rank 1"):
             hp.hf.from_pretrained(own if rank else shared / "start", mesh)
         with pytest.raises(hp.CheckpointError, match="differ in name or shape"):
-            hp.fully_shard(one_device(), mesh, "tp").save_pretrained(own, state_dict={str(rank): torch.ones(1)})
+            model.save_pretrained(own, state_dict={"score.weight": model.score.weight[rank:]})
+
+        tied = hp.fully_shard(one_device(), mesh, "tp")
+        gathered = {name: x.full_tensor() for name, x in tied.state_dict().items()}
+        if rank == 1:
+            tied.save_pretrained(own / "alone", state_dict=gathered)
+            assert_same_model(AutoModelForCausalLM.from_pretrained(own / "alone"), one_device())
 
         sliced = hp.shard_module(one_device(), mesh_of(dp=2, tp=1)["tp"], {})  # each rank has a model of its own
         sliced.save_pretrained(shared / "sliced")

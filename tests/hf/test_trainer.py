@@ -282,9 +282,10 @@ def test_a_module_of_ones_own_is_saved_as_one_safetensors_file(tmp_path):
     from safetensors.numpy import load_file
 
     made = trainer(tmp_path, {"dp": 2}, model=torch.nn.Linear(3, 5))
+    (tmp_path / "shards").mkdir()  # the user's
     made.save_model()
     assert_same(load_file(tmp_path / "model.safetensors"), {k: to_numpy(v) for k, v in made.model.state_dict().items()})
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "training_args.bin"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "shards", "training_args.bin"]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,13 @@
 """`save_pretrained` and `merge_and_unload` of a sharded model, also in a program that never imports `hp.hf`."""
 
 import functools
-import importlib
 import inspect
 import itertools
 from typing import Any
 
 from torch import nn
 
-from hyper_parallel.base.imports import when_imported
+from hyper_parallel.base.imports import import_with_extra, when_imported
 from hyper_parallel.frameworks.torch.attributes import Attributes
 from hyper_parallel.tensor import is_dtensor
 
@@ -20,10 +19,11 @@ def _intercept_saving(owner: type[nn.Module]) -> None:
     @functools.wraps(native)
     def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         options = dict(zip(names, args), **kwargs)
-        tensors = itertools.chain(self.parameters(), self.buffers(), (options.get("state_dict") or {}).values())
-        if not any(map(is_dtensor, tensors)):
+        given = options.get("state_dict")
+        tensors = itertools.chain(self.parameters(), self.buffers()) if given is None else given.values()
+        if not any(map(is_dtensor, tensors)):  # one rank may be saving alone what all have gathered
             return native(self, *args, **kwargs)
-        return importlib.import_module("hyper_parallel.hf.saving").save_pretrained(native, self, **options)
+        return import_with_extra("hyper_parallel.hf.saving", "hf").save_pretrained(native, self, **options)
 
     owner.save_pretrained = save_pretrained
 

@@ -53,7 +53,11 @@ def open_for(state: object, path: Path) -> dict[Hashable, Saved]:
         return saved
     if read_json(path / CONFIG).get("quantization_config"):  # a conversion would cast its codes as if they were values
         return saved
-    converted: dict[Hashable, Saved] = importlib.import_module("hyper_parallel.hf.converting").converted(state, saved)
+    try:
+        converting = importlib.import_module("hyper_parallel.hf.converting")
+    except ImportError:  # a release of transformers from before it declared conversions
+        return saved
+    converted: dict[Hashable, Saved] = converting.converted(state, saved)
     return converted
 
 

@@ -19,6 +19,7 @@ from hyper_parallel.training.checkpoint import writing
 from hyper_parallel.training.checkpoint.folder import LOCK
 from tests.support.frameworks import Tensors, floats, to_numpy
 from tests.support.processes import Ranks, environment, run_script
+from tests.support.sweeps import EXHAUSTIVE
 from tests.training.checkpoint.support import from_rank_0, names_in, shared_folder
 
 RANKS = Ranks(3)
@@ -212,18 +213,17 @@ os.replace = late
 atexit.register(print, "handlers ran")
 hp.save({"w": hp.distribute_tensor(np.full(4, 2), mesh, [hp.Shard(0)])}, folder, wait=False)
 """
+EXITS = [
+    (2, "rank1.safetensors", "rank1.safetensors: No space left"),
+    (None, "none", "handlers ran"),
+    (None, "index.json", "handlers ran"),
+    (2, "none", "handlers ran"),
+    (2, "report", "report: No space left"),
+]
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize(
-    ("ranks", "fault", "said"),
-    [
-        (2, "none", "handlers ran"),
-        (2, "rank1.safetensors", "rank1.safetensors: No space left"),
-        (2, "report", "report: No space left"),
-        (None, "index.json", "handlers ran"),
-    ],
-)
+@pytest.mark.parametrize(("ranks", "fault", "said"), EXITS if EXHAUSTIVE else EXITS[:3])
 def test_the_exit_waits_for_a_save_and_fails_with_it(ranks, fault, said, tmp_path):
     hp.save({"w": np.full(4, 1)}, tmp_path)
     job = ["-c", UNAWAITED, tmp_path, fault]
