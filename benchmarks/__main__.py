@@ -21,6 +21,7 @@ NAMES = (
     "sparse",
     "experts",
     "decoding",
+    "compiling",
     "dropout",
     "attention",
     "training",

@@ -18,7 +18,8 @@ from hyper_parallel.capture.modes import current_modes
 from hyper_parallel.capture.recorder import Recorder
 from hyper_parallel.capture.replay import Miss, Replay
 from hyper_parallel.capture.resuming import Stop
-from hyper_parallel.capture.state import Arguments, Snapshot, Unrecordable, Wrapper
+from hyper_parallel.capture.snapshot import Snapshot
+from hyper_parallel.capture.state import Arguments, Unrecordable, Wrapper
 from hyper_parallel.capture.tape import Tape
 from hyper_parallel.dispatch import Args, Kwargs, registry
 from hyper_parallel.launch.world import current_transport
@@ -79,15 +80,17 @@ class Statistics:
 class Cache:
     """The recordings of one step."""
 
-    def __init__(self, name: str, backend: str, frontend: Frontend | None = None) -> None:
+    def __init__(self, name: str, backend: str, outer: "Cache | None" = None) -> None:
         self.name, self.backend, self.statistics = name, backend, Statistics()
-        self._frontend = frontend
+        self._outer = outer  # the cache of the step, if this is that of one of its layers
+        self._frontend: Frontend | None = outer._frontend if outer else None
         self._entries: dict[Key, _Entry] = {}
         self._exposed: list[str] = []
         self._state: Snapshot | None = None
         self._described: tuple[list[Hashable], Signature] | None = None
         self._last_key: Key | None = None
         self._misses = 0  # in a row
+        self._refusals = 0  # to even look at a call, in a row
         self._has_warned = False
 
     @property
@@ -99,8 +102,9 @@ class Cache:
         if (under_way and listener.get() is not None) or acting_rank.get() is not None:
             return function(*args, **kwargs)
         try:
-            found = self._look_up(function, args, kwargs)
+            found = self._look_up(function, args, kwargs) if self._refusals < MOST_FAILURES else None
         except (Unrecordable, RecursionError) as error:
+            self._refusals += 1
             self._warn(f"runs eagerly, because it {error if isinstance(error, Unrecordable) else 'nests too deeply'}")
             found = None
         if found is not None:
@@ -122,6 +126,7 @@ class Cache:
         if not frontend.can_record():
             return None
         inputs, key = self._inputs(frontend, function, args, kwargs)
+        self._refusals = 0
         entry, last, self._last_key = self._entries.pop(key, None), self._last_key, key
         self._misses = 0 if entry else self._misses + 1
         is_impatient = self._misses > PATIENCE
@@ -129,6 +134,7 @@ class Cache:
             self._warn(f"has been recorded {PATIENCE} times in a row, last because {key.difference(last)}")
         self._entries[key] = entry = entry or _Entry()  # the most recent comes last
         if len(self._entries) > MOST_RECORDINGS:
+            self._warn(f"has over {MOST_RECORDINGS} recordings, the last because {key.difference(last or key)}")
             del self._entries[next(iter(self._entries))]
         return None if is_impatient or entry.failures >= MOST_FAILURES else (inputs, entry)
 
@@ -181,53 +187,37 @@ class Cache:
         stops: Sequence[Stop],
     ) -> Any:
         self.statistics.recorded += 1
-        frontend = inputs.frontend
         recorder = Recorder(inputs, self._nest, [answer for stop in stops for answer in stop.past()])
+        entry.failures += 1  # also if it raises, as a recomputation does to stop early
         result, tape = recorder.run(*call)
-        obstacle = recorder.obstacle or self._change(inputs, call)
         if not recorder.exposed.issubset(self._exposed):
             self._exposed, self._state = sorted(recorder.exposed.union(self._exposed)), None
             self._entries.clear()
-        elif tape is None or obstacle:
-            entry.failures += 1
+        elif tape is None:
             if entry.failures == MOST_FAILURES:
-                self._warn(f"runs eagerly, because it {obstacle}")
+                self._warn(f"runs eagerly, because it {recorder.obstacle}")
         elif trunk is None:
-            entry.recording = self._built(frontend, tape)
+            entry.recording, entry.failures = self._built(inputs.frontend, tape), 0
         elif entry.branches < MOST_RECORDINGS:
-            trunk.branches[stops[-1].key] = self._built(frontend, tape)
-            entry.branches += 1
+            trunk.branches[stops[-1].key] = self._built(inputs.frontend, tape)
+            entry.branches, entry.failures = entry.branches + 1, 0
         else:
             entry.failures = MOST_FAILURES
-            self._warn(
-                f"runs eagerly, because the value or size that it reads at {stops[-1].check.line} keeps changing"
-            )
+            self._warn(f"runs eagerly, because the value or size at {stops[-1].check.line} keeps changing")
         return result
-
-    def _change(self, inputs: Inputs, call: tuple[Kernel, Args, Kwargs]) -> str | None:
-        """What the step has changed of its Python state, which a replay would not."""
-        try:
-            now, _ = self._inputs(inputs.frontend, *call)
-        except Unrecordable as error:
-            return str(error)
-        for old, new in ((inputs.given, now.given), (inputs.state, now.state)):
-            found = Signature(new.signature, new.paths).difference(Signature(old.signature, old.paths))
-            if found is None and list(map(id, old.objects)) != list(map(id, new.objects)):
-                found = "one of its objects was replaced"
-            if found is not None:
-                return f"changes its Python state ({found})"
-        return None
 
     def _built(self, frontend: Frontend, tape: Tape) -> Recording:
         rewritten = functools.reduce(lambda each, rewrite: rewrite(each), frontend.backends[self.backend], tape)
         return Recording(tape, Replay(rewritten))
 
     def _nest(self) -> tuple[Kernel, Kernel]:
-        inner = Cache(f"a layer of {self.name}", self.backend, self._frontend)
+        inner = Cache(self.name, self.backend, self)
         return functools.partial(_run_in, inner, False), functools.partial(_run_in, inner, True)
 
     def _warn(self, problem: str) -> None:
-        if not self._has_warned:
+        if self._outer is not None:
+            self._outer._warn(problem if problem.startswith("has a layer") else f"has a layer that {problem}")
+        elif not self._has_warned:
             self._has_warned = True
             remedy = (
                 "Its results are right. To have it replayed, pass what changes as a tensor, or move it out of the step."
@@ -257,7 +247,7 @@ class Compiled(Wrapper):
         self.cache = Cache(getattr(function, "__name__", type(function).__name__), backend)
 
     @property
-    def statistics(self) -> Statistics:
+    def compile_statistics(self) -> Statistics:
         return self.cache.statistics
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -274,7 +264,7 @@ def _compiled_module(module: Module, backend: str) -> Module:
         "__call__": staticmethod(compiled),
         "__reduce_ex__": lambda *_: (compile, (module, backend)),
         "__module__": kind.__module__,
-        "statistics": compiled.statistics,
+        "compile_statistics": compiled.compile_statistics,
     }
     twin = object.__new__(type(kind)(kind.__name__, (kind,), members))
     object.__setattr__(twin, "__dict__", vars(module))

@@ -5,7 +5,8 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from hyper_parallel.capture.frontend import Frontend
-from hyper_parallel.capture.state import Arguments, Path, Snapshot, Walk, spelled
+from hyper_parallel.capture.snapshot import Snapshot
+from hyper_parallel.capture.state import Arguments, Path, Walk, spelled
 
 
 class Signature:
@@ -31,7 +32,7 @@ class Signature:
 def _shown(item: Any) -> str:
     parts = item if isinstance(item, tuple) else (item,)
     if isinstance(parts[0], type) and issubclass(parts[0], (list, tuple, dict, set)):
-        return f"a {parts[0].__name__} of {parts[1]} items"
+        return f"a {parts[0].__name__} of {parts[1] // (1 + issubclass(parts[0], dict))} items"
     return " ".join(str(part) for part in parts if not isinstance(part, type) or len(parts) == 1)[:120]
 
 

@@ -29,21 +29,21 @@ class Lowering:
         self._nodes: list[Node] = []
         self._values: dict[int, tuple[Any, Value]] = {}  # of the plain tensors, which stay alive to keep their ids
         self._written: list[DTensor] = []
-        self._tensors: list[DTensor] = []
+        self.tensors: list[DTensor] = []
         self._arguments = Templating(self._take).of((tuple(arguments[0]), dict(arguments[1])))
-        self._shells = [registers.shell_of(x) for x in self._tensors if not registers.register_of(x).is_boxed]
+        self._shells = [registers.shell_of(x) for x in self.tensors if not registers.register_of(x).is_boxed]
         self._before = self._contents()
 
     def _take(self, x: Any) -> Value | None:
         """Note an argument, and the values of its shards."""
         registers = self._registers
         if not registers.is_leaf(x):
-            return registers.input_value(x)
+            return registers.other_value(x)
         register = registers.register_of(x)
         if not isinstance(x, DTensor):
             self._values[id(x)] = x, register.value
         elif type(x.shards) is list:
-            self._tensors.append(x)
+            self.tensors.append(x)
             pairs = (
                 *zip(x.shards, registers.shards_of(register, x.shards)),
                 *zip(remembered_shards(x), register.settled),
@@ -53,9 +53,9 @@ class Lowering:
 
     def _contents(self) -> list[object]:
         """What the call must leave as it is. Only the object of a boxed tensor can remember a sum."""
-        is_boxed = [self._registers.register_of(x).is_boxed for x in self._tensors]
-        memos = [list(map(id, remembered_shards(x))) for x, boxed in zip(self._tensors, is_boxed) if boxed]
-        return [*((x.spec, x.whole_strides, id(x.shards)) for x in self._tensors), memos]
+        is_boxed = [self._registers.register_of(x).is_boxed for x in self.tensors]
+        memos = [list(map(id, remembered_shards(x))) for x, boxed in zip(self.tensors, is_boxed) if boxed]
+        return [*((x.spec, x.whole_strides, id(x.shards)) for x in self.tensors), memos]
 
     def boxed_arguments(self) -> Template:
         """The arguments as they were before the call, for a call-out."""
@@ -136,7 +136,7 @@ class Lowering:
         new = [x for x in walk.leaves if not registers.has(x)]
         tensors = [x for x in new if isinstance(x, DTensor)]
         holders = [
-            x for x in (*self._tensors, *tensors) if not registers.has(x) or not registers.register_of(x).is_boxed
+            x for x in (*self.tensors, *tensors) if not registers.has(x) or not registers.register_of(x).is_boxed
         ]
         arrays = [shard for x in new for shard in (x.shards if isinstance(x, DTensor) else [x])]
         arrays += [shard for x in holders for shard in remembered_shards(x)]
@@ -156,7 +156,7 @@ class Lowering:
                 registers.add(x, *values([x]))
         for x in holders:
             registers.register_of(x).settled = values(remembered_shards(x))
-        for x in self._tensors:
+        for x in self.tensors:
             registers.storage_value(x)  # a view may share it from now on
         for x in self._written:
             if registers.has(x) and (storage := registers.storage_value(x, make=True)) is not None:

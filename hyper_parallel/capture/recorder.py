@@ -7,7 +7,8 @@ stay in step whichever of them records, replays or has given up.
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FunctionType, MethodType
 from typing import Any
 
 from hyper_parallel.base import Kernel, is_array, tree
@@ -18,8 +19,9 @@ from hyper_parallel.capture.inputs import Inputs
 from hyper_parallel.capture.lowering import Lowering
 from hyper_parallel.capture.modes import current_modes
 from hyper_parallel.capture.registers import Registers
-from hyper_parallel.capture.state import Unrecordable, Walk
-from hyper_parallel.capture.tape import Answer, CallOut, Check, Compute, Tape, without_unused_glue
+from hyper_parallel.capture.state import Same, Unrecordable, Walk
+from hyper_parallel.capture.stores import Stores, store
+from hyper_parallel.capture.tape import Answer, CallOut, Check, Compute, Glue, Tape, without_unused_glue
 from hyper_parallel.capture.templates import Build, Template, Value
 from hyper_parallel.dispatch import Args, Kwargs
 from hyper_parallel.dispatch.dispatcher import observed
@@ -39,14 +41,18 @@ class Recorder:
     After an `obstacle` it only makes them.
     """
 
-    def __init__(self, inputs: Inputs, nest: Nest, past: Sequence[Past] = (), obstacle: str | None = None) -> None:
-        self.inputs, self.obstacle = inputs, obstacle
+    def __init__(self, inputs: Inputs, nest: Nest, past: Sequence[Past] = ()) -> None:
+        self.inputs = inputs
+        self.obstacle: str | None = None
         self.exposed: set[str] = set()  # the attributes of opaque objects that the step has used
         self._frontend, self._nest, self._past = inputs.frontend, nest, deque(past)
-        self._registers = Registers(inputs)
+        self._registers, self._stores = Registers(inputs), Stores(inputs)
         self._lowering: Lowering | None = None
         self._answers: list[Answer] = []
-        self._closures: list[tuple[object, object]] = []  # that call-outs got, and their outlines at the time
+        self._undoing: list[Value] = []  # what the stores so far have replaced
+        self._kept: list[tuple[object, object]] = []  # what a replay copies for others to keep, and its outline
+        self._shared: set[Same] = set()  # the objects in those
+        self._is_resumable = True
         self._modes, self._settings = current_modes(self._frontend), self._frontend.settings()
         self._read_surroundings = self._frontend.surroundings(inputs.state.objects + inputs.given.objects)
         self._surroundings, self._traces = self._read_surroundings(), len(active_traces)
@@ -73,7 +79,7 @@ class Recorder:
             under_way.remove(self)
             listener.reset(token)
         if self._past:
-            self._past[0](function)  # which raises, since the step has taken another way
+            self._past[0](Recorder)  # which raises, since the step has taken another way
         with self._giving_up():
             if self.obstacle is None:
                 return result, self._finished(result)
@@ -86,8 +92,10 @@ class Recorder:
         for name, state in states_of(self._generators).items():
             if state != self._draws[name]:
                 raise Unrecordable(f"draws from the generator {name}, which a replay would not")
-        if any(self._outline(closure) != outline for closure, outline in self._closures):
-            raise Unrecordable("changes what a hook or another of its own functions closes over")
+        self._add_stores()
+        if any(self._outline(value) != outline for value, outline in self._kept):
+            raise Unrecordable("changes an object of its own after storing it or handing it to a hook")
+        self._keep(result)
         template = self._registers.template_of(result)
         return without_unused_glue(Tape(self._frontend, self._registers.nodes, template, self._modes, self._answers))
 
@@ -96,7 +104,8 @@ class Recorder:
         if self._lowering is not None:
             self._lowering.has_failed = True
         elif self.obstacle is None:
-            self.obstacle = f"{cause}, at {user_line()}"
+            line = user_line()
+            self.obstacle = cause if line == self._caller else f"{cause}, as seen at {line}"
 
     def note_exposure(self, name: str) -> None:
         """The step uses this attribute of an opaque object."""
@@ -107,15 +116,14 @@ class Recorder:
         """Make ``function(*args, **kwargs)``. `run` makes a distributed call so that the calls in it are heard too."""
         if self._lowering is not None:
             return self._inner_call(self._lowering, kind, function, args, kwargs, run)
-        if self._past:
-            with self._deaf():
+        with self._deaf():
+            if self._past:
                 return self._past.popleft()(function)
-        if self.obstacle is None:
-            with self._deaf(), self._giving_up():
-                self._check_surroundings()
-                record = self._prepared(kind, function, args, kwargs, run)
-        if self.obstacle is not None:
-            with self._deaf():
+            if self.obstacle is None:
+                with self._giving_up():
+                    self._check_surroundings()
+                    record = self._prepared(kind, function, args, kwargs, run)
+            if self.obstacle is not None:
                 return function(*args, **kwargs)
         try:
             return record()
@@ -152,42 +160,48 @@ class Recorder:
 
     def _prepared(self, kind: Kind, function: Kernel, args: Args, kwargs: Kwargs, run: Kernel | None) -> Kernel:
         """A function that makes and records a call. What it needs to know of the arguments is taken now."""
-        if kind in (Kind.PURE, Kind.WRITE):
-            return functools.partial(self._plain, kind, function, args, kwargs, self._template_of(args, kwargs))
+        arguments, calls_back = (tuple(args), dict(kwargs)), kind in (Kind.CALLS_BACK, Kind.WRAPS)
         if kind is Kind.DISTRIBUTED:
-            lowering = Lowering(self._registers, self._deaf, (args, kwargs))
+            lowering = Lowering(self._registers, self._deaf, arguments)
             return functools.partial(self._distributed, lowering, function, args, kwargs, run or function)
-        templates = self._template_of(args, kwargs)
-        if kind in (Kind.CALLS_BACK, Kind.WRAPS):
-            args, templates = self._calling_back(kind, args, kwargs, templates)
-        return functools.partial(self._eager, function, args, kwargs, templates)
-
-    def _template_of(self, args: Args, kwargs: Kwargs) -> tuple[Template, Template]:
-        templates: tuple[Template, Template] = self._registers.template_of((tuple(args), dict(kwargs)))
-        return templates
+        templates = self._registers.template_of(arguments, by_content=not calls_back)
+        if calls_back:
+            args, templates = self._before_callback(kind, args, kwargs, templates)
+            return functools.partial(self._calling_back, function, args, kwargs, templates)
+        return functools.partial(self._plain, kind, function, args, kwargs, templates)
 
     def _plain(self, kind: Kind, function: Kernel, args: Args, kwargs: Kwargs, templates: Template) -> Any:
         with self._deaf():
-            tensors, version = tree.leaves((args, kwargs), is_array), self._frontend.xp.version
-            versions = list(map(version, tensors))
+            tensors, version = tree.leaves((args, kwargs), self._registers.is_leaf), self._frontend.xp.version
+            is_static, before = kind in (Kind.PURE, Kind.WRITE), self._metadata(tensors)
+            versions = [version(x) for x in tensors] if is_static else []
             result = function(*args, **kwargs)
-            if not _holds_only_tensors(result):
-                self._add_call_out(function, templates, result)
-                return result
-            has_effects = kind is Kind.WRITE or versions != list(map(version, tensors))
-            has_effects |= self._read_surroundings() != self._surroundings
-            results, modes = self._registers.bind(result), current_modes(self._frontend)
-            self._registers.nodes.append(Compute(function, *templates, results, modes, None, has_effects))
-            self._answer(function, result)
+            self._is_resumable &= self._metadata(tensors) == before
+            with self._giving_up():
+                if not is_static or not _holds_only_tensors(result):
+                    self._add_call_out(function, templates, result)
+                    return result
+                has_effects = kind is Kind.WRITE or versions != list(map(version, tensors))
+                has_effects |= self._read_surroundings() != self._surroundings
+                results, modes = self._registers.bind(result), current_modes(self._frontend)
+                self._registers.nodes.append(Compute(function, *templates, results, modes, None, has_effects))
+                self._answer(function, result)
         return result
 
+    def _metadata(self, tensors: list[Any]) -> list[Hashable]:
+        """What resumed code could see of a call too early. That an input of its own needs gradients does no harm."""
+        describe, place_of = self._frontend.describe, self.inputs.place_of
+        return [describe(x) if place_of(x) else tuple(getattr(x, "shape", ())) for x in tensors]
+
     def _distributed(self, lowering: Lowering, function: Kernel, args: Args, kwargs: Kwargs, run: Kernel) -> Any:
+        shapes = [x.spec.shape for x in lowering.tensors]
         self._lowering, token = lowering, observed.set([])  # which takes the call past the call cache
         try:
             result = run(*args, **kwargs)
         finally:
             self._lowering = None
             observed.reset(token)
+        self._is_resumable &= shapes == [x.spec.shape for x in lowering.tensors]
         with self._deaf(), self._giving_up():
             if self._read_surroundings() == self._surroundings and lowering.commit(result):
                 self._answer(function, result)
@@ -195,52 +209,78 @@ class Recorder:
                 self._add_call_out(function, lowering.boxed_arguments(), result)
         return result
 
-    def _calling_back(self, kind: Kind, args: Args, kwargs: Kwargs, templates: Template) -> tuple[Args, Template]:
-        if not self.inputs.state.holds():
-            raise Unrecordable("changes its Python state before a call that may run code which reads that")
+    def _before_callback(self, kind: Kind, args: Args, kwargs: Kwargs, templates: Template) -> tuple[Args, Template]:
+        """The code that a call-out runs may read what the step has stored so far."""
+        self._add_stores()
         functions = [each for each in (*args, *kwargs.values()) if callable(each) and not isinstance(each, type)]
-        self._closures += [(each, self._outline(each)) for each in functions]
+        if kind is Kind.CALLS_BACK:
+            self._keep(tuple(functions))
         place = next((place for place, arg in enumerate(args) if functions and arg is functions[0]), None)
-        if kind is not Kind.WRAPS or place is None:
+        if kind is Kind.CALLS_BACK or place is None:
             return args, templates
+        self._kept.append((args[place], self._outline(args[place])))
         (record, replay), listed, parts = self._nest(), list(args), list(templates[0])
-        listed[place], parts[place] = functools.partial(record, args[place]), Build(_bound, (replay, parts[place]))
+        listed[place] = functools.partial(record, args[place])
+        parts[place] = Build(functools.partial, (replay, parts[place]))
         return listed, (tuple(parts), templates[1])
 
-    def _eager(self, function: Kernel, args: Args, kwargs: Kwargs, templates: Template) -> Any:
+    def _calling_back(self, function: Kernel, args: Args, kwargs: Kwargs, templates: Template) -> Any:
         with self._deaf():
-            passed = [arg for arg in (*args, *kwargs.values()) if not callable(arg)]
+            passed = _data_among(args, kwargs)
             before = self._outline(passed)
             result = function(*args, **kwargs)
             with self._giving_up():
+                if stores := self._stores.taken():
+                    raise Unrecordable(f"has a hook or a layer that changes a {type(stores[0][0]).__name__}")
                 if self._outline(passed) == before:
                     self._add_call_out(function, templates, result)
                 else:  # such as a cache that the step has made
-                    self._add_call_out(_with_arguments, ((function, *templates), {}), (result, passed), is_told=False)
+                    self._is_resumable = False
+                    self._add_call_out(_with_arguments, ((function, *templates), {}), (result, passed))
         return result
 
-    def _add_call_out(self, function: Kernel, templates: Template, result: object, is_told: bool = True) -> None:
+    def _add_stores(self) -> None:
+        stores = self._stores.taken()
+        self._keep(tuple((items, tuple(attributes.values())) for _, items, attributes, _ in stores))
+        for arguments in self._registers.template_of(tuple(stores)):
+            self._undoing.append(Value())
+            self._registers.nodes.append(Glue(store, arguments, {}, self._undoing[-1], has_effects=True))
+
+    def _add_call_out(self, function: Kernel, templates: Template, result: object) -> None:
         registers, raw, site = self._registers, Value(), self._site()
         registers.nodes.append(CallOut(function, *templates, raw, current_modes(self._frontend), site, True))
         expected, leaves = self.inputs.outline(result)
+        if not self._is_resumable and isinstance(result, (bool, int, float, list)) and not leaves:
+            raise Unrecordable("reads a value after it has changed a tensor's shape or flags, or a cache, in place")
         same = tuple((place, value) for place, x in enumerate(leaves) if (value := registers.find(x)) is not None)
-        live, calls = registers.live(), len(self._answers) + 1
+        live, calls = registers.live() | {value: value for value in self._undoing}, len(self._answers) + 1
         results = registers.rebind(leaves)
         check = Check(Inputs.outline, (raw,), {}, results, None, None, True, expected, same, live, calls, user_line())
         registers.nodes.append(check)
-        self._answer(function if is_told else None, result)
+        self._answer(function, result)
 
-    def _answer(self, function: Kernel | None, result: object) -> None:
-        try:
-            self._answers.append(Answer(function, self._registers.answer_of(result)))
-        except Unrecordable as error:
-            self.interrupt(str(error))
+    def _answer(self, function: Kernel, result: object) -> None:
+        self._answers.append(Answer(function if self._is_resumable else None, self._registers.answer_of(result)))
+
+    def _walked(self, value: object) -> Walk:
+        walk = Walk(self._frontend.opaque, self.inputs.place_of)
+        walk.visit(value)
+        return walk
 
     def _outline(self, value: object) -> object:
         """Changes whenever something that the step has made, and that is reachable from `value`, does."""
-        walk = Walk(self._frontend.opaque, self.inputs.place_of)
-        walk.visit(value)
-        return walk.signature, list(map(id, walk.leaves))
+        walk = self._walked(value)
+        return walk.signature, list(map(Same, walk.leaves))
+
+    def _keep(self, value: object) -> None:
+        """A replay makes a copy of `value` that outlives the call. No other such copy may share an object with it."""
+        walk = self._walked(value)
+        own = {Same(each) for each in walk.objects if not isinstance(each, (FunctionType, MethodType))}
+        own -= set(map(Same, walk.leaves))
+        if not own.isdisjoint(self._shared):
+            raise Unrecordable("shares an object of its own between a hook, its result and its state")
+        self._shared |= own
+        self._kept.append((value, self._outline(value)))
 
     def _site(self) -> tuple[str, str]:
         """A step with no code of the user's is put down to the line that calls it, which may change."""
@@ -276,9 +316,9 @@ def _holds_only_tensors(result: object) -> bool:
     return result is None or is_array(result)
 
 
-def _bound(function: Kernel, first: object) -> Kernel:
-    return functools.partial(function, first)
+def _data_among(args: Args, kwargs: Kwargs) -> list[Any]:
+    return [arg for arg in (*args, *kwargs.values()) if not callable(arg)]
 
 
 def _with_arguments(function: Kernel, args: Args, kwargs: Kwargs) -> tuple[Any, list[Any]]:
-    return function(*args, **kwargs), [arg for arg in (*args, *kwargs.values()) if not callable(arg)]
+    return function(*args, **kwargs), _data_among(args, kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 
 from hyper_parallel.base import Array, is_array
 from hyper_parallel.capture.inputs import Inputs
-from hyper_parallel.capture.state import Unrecordable
+from hyper_parallel.capture.state import Unrecordable, tags_of
 from hyper_parallel.capture.tape import Glue, Input, Node
 from hyper_parallel.capture.templates import Build, Template, Templating, Value
 from hyper_parallel.tensor import DTensor, Storage, TensorSpec, storage_of
@@ -154,13 +154,19 @@ class Registers:
                 )
         return live
 
-    def template_of(self, value: object) -> Template:
+    def other_value(self, x: object) -> Value | None:
+        """`input_value` for an op's argument. Its lists count by their content, which may have changed for a while."""
+        return None if type(x) in (list, dict) else self.input_value(x)
+
+    def template_of(self, value: object, by_content: bool = False) -> Template:
         """The template of a result or of arguments, whose DTensors get boxed."""
 
         def known(x: object) -> Value | None:
             if not self.is_leaf(x):
-                return self.input_value(x)
+                return self.other_value(x) if by_content else self.input_value(x)
             register = self.register_of(x)
+            if not by_content and not self.inputs.place_of(x) and is_array(x) and (tags := tags_of(x)):
+                raise Unrecordable(f"hands on a tensor with the attribute {tags[0]}")
             if not register.is_boxed:
                 self.box(self.shell_of(x))  # type: ignore[arg-type]
             return register.value

@@ -96,11 +96,16 @@ class _Writer:
         miss = f"return {self._constant(_miss)}({self._constant(check)}, {self._constant(names)}, locals())"
         if check.expected == ((type(None), None),):
             return [f"if {raw} is not None: {miss}"]
-        differs = [f"outline != {self._constant(check.expected)}"]
-        differs += [f"leaves[{place}] is not {self._name(value)}" for place, value in check.same]
+        if len(check.expected) == 2 and len(check.results) == 1 and not check.same and check.expected[0][0] == "a leaf":
+            (_, kind), description = check.expected
+            describe = self._constant(self._tape.frontend.describe)
+            differs = f"type({raw}) is not {self._constant(kind)} or {describe}({raw}) != {self._constant(description)}"
+            return [f"if {differs}: {miss}", f"{self._name(check.results[0])} = {raw}"]
+        tests = [f"outline != {self._constant(check.expected)}"]
+        tests += [f"leaves[{place}] is not {self._name(value)}" for place, value in check.same]
         return [
             f"outline, leaves = inputs.outline({raw})",
-            f"if {' or '.join(differs)}: {miss}",
+            f"if {' or '.join(tests)}: {miss}",
             f"{self._pattern(check.results)} = leaves",
             "del leaves",
         ]

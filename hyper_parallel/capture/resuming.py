@@ -14,6 +14,7 @@ from hyper_parallel.base.dry import DataDependentError
 from hyper_parallel.capture.inputs import Inputs
 from hyper_parallel.capture.recorder import Past
 from hyper_parallel.capture.replay import Miss
+from hyper_parallel.capture.stores import Contents
 from hyper_parallel.capture.tape import Input, Tape
 from hyper_parallel.capture.templates import Value, evaluate
 from hyper_parallel.tensor import TensorSpec
@@ -25,6 +26,8 @@ class Stop:
     def __init__(self, tape: Tape, inputs: Inputs, miss: Miss) -> None:
         self._tape, self._inputs, self.check = tape, inputs, miss.check
         self._held: dict[Value, Any] = evaluate(self.check.live, miss.values.__getitem__)
+        for old in reversed([each for each in self._held.values() if isinstance(each, Contents)]):
+            old.restore()  # the code, or the next tape, stores again from the start
         self._result = miss.values[self.check.args[0]]
         self._stand_ins: weakref.WeakValueDictionary[Value, Any] = weakref.WeakValueDictionary()
         outline, leaves = inputs.outline(self._result)
@@ -45,8 +48,8 @@ class Stop:
         if recorded is None or getattr(recorded, "__name__", None) != getattr(function, "__name__", None):
             raise DataDependentError(
                 f"The result of the call at {self.check.line} differs from the recorded one, and hp.compile cannot go "
-                "on from there, since the step's earlier calls depend on more than its arguments and state. Compile "
-                "the parts before and after that line, or write the branch with `where`."
+                "on from there: the step has changed a shape or a cache in place, or has made other calls this time. "
+                "Compile the parts before and after that line apart, or write the branch with `where`."
             )
         return self._result if place == self.check.calls - 1 else evaluate(result, self._find)
 

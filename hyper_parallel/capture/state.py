@@ -1,20 +1,22 @@
-"""Finds what a step can read: its arguments, and all that is reachable from its code. Guards are made of that."""
+"""Walks over the objects that a step is given, can reach or makes. Guards are made of what it finds."""
 
+import array
 import enum
 import functools
 import io
 import logging
-import operator
 import sys
+import weakref
 import zlib
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from itertools import chain
 from types import (
     BuiltinMethodType,
     CellType,
-    CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -24,23 +26,24 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.base import find_framework
-from hyper_parallel.base.generators import Rng, rng_of
 from hyper_parallel.base.modules import is_module_class
 from hyper_parallel.dispatch import DistributedOp
 from hyper_parallel.tensor import DTensor
 
 MOST_OBJECTS = 500_000
+MISSING = enum.Enum("Missing", "MISSING").MISSING  # type: ignore[attr-defined]
+CONTAINERS = (dict, list, set, deque)
+BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
+
 _LIBRARIES = sys.stdlib_module_names | {
     *("hyper_parallel", "numpy", "torch", "torch_npu", "mindspore", "mpi4py"),
     *("transformers", "peft", "accelerate", "huggingface_hub", "einops", "pytest", "_pytest"),
 }
 _SCALARS = frozenset({type(None), bool, int, str, bytes, range, type(...)})
-_READS_ANY_NAME = frozenset({"vars", "__dict__", "globals", "eval", "getattr"})
-_ENTRY_POINTS = frozenset({"forward", "backward", "construct", "bprop", "setup_context"})
-_MISSING = object()
+_constant_types: list[type] = [*_SCALARS, float, complex, np.generic, np.dtype, enum.Enum, logging.Logger, io.IOBase]
 
 Path = tuple[Any, Any] | None
-"""The path of a value's holder, and the value's key in that."""
+"""The path of a value's holder, and in that the value's name, its position, or its key in a list."""
 
 
 class Unrecordable(Exception):
@@ -54,85 +57,96 @@ class Wrapper:
 
 
 @functools.cache
-def _is_library(module: str | None) -> bool:
+def is_library(module: str) -> bool:
     """Code that is taken not to change, and to keep its state in the objects that it is given."""
-    return module is None or (module.partition(".")[0] in _LIBRARIES and not module.startswith("hyper_parallel.demo"))
+    return module.partition(".")[0] in _LIBRARIES and not module.startswith("hyper_parallel.demo")
+
+
+def add_constant_types(*kinds: type) -> None:
+    """Name a framework's values that never change, such as its element types."""
+    _constant_types.extend(kinds)
+    _is_fixed.cache_clear()
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_fixed(kind: type) -> bool:
     """Whether objects of this class never change, or not in a way that concerns a step."""
-    if kind in _SCALARS or issubclass(
-        kind, (float, complex, np.generic, np.dtype, enum.Enum, logging.Logger, io.IOBase)
-    ):
-        return True
-    if (kind.__module__.startswith("hyper_parallel.") and _is_library(kind.__module__)) or issubclass(
-        kind, DistributedOp
-    ):
+    home = kind.__module__
+    if issubclass(kind, DistributedOp) or (home.startswith("hyper_parallel.") and is_library(home)):
         return not issubclass(kind, (DTensor, Wrapper, Iterator, Mapping)) and not is_module_class(kind)
-    is_descriptor = kind.__module__ == "builtins" and kind.__name__.endswith(("descriptor", "wrapper"))
-    return is_descriptor or issubclass(kind, tuple(constant_types))
+    is_descriptor = home == "builtins" and kind.__name__.endswith("descriptor")
+    return is_descriptor or issubclass(kind, (type, ModuleType, *_constant_types))
 
 
-constant_types: list[type] = []
-"""The frameworks' values that never change, such as element types."""
-
-
-def add_constant_types(*kinds: type) -> None:
-    constant_types.extend(kinds)
-    _is_fixed.cache_clear()
-
-
-def is_constant(value: object) -> bool:
+def is_constant(value: Any) -> bool:
     """Whether a tape may hold `value` itself."""
     kind = type(value)
     if kind is BuiltinMethodType:
-        owner = value.__self__  # type: ignore[attr-defined]
-        return owner is None or isinstance(owner, (ModuleType, type))
-    if kind is tuple:
-        return all(map(is_constant, value))  # type: ignore[call-overload]
-    return _is_fixed(kind) or isinstance(value, (type, ModuleType))
+        return value.__self__ is None or isinstance(value.__self__, (ModuleType, type))
+    return all(map(is_constant, value)) if kind is tuple else _is_fixed(kind)
 
 
-def contents_of(cell: CellType) -> object:
+def items_of(value: Any) -> Sequence[Any] | None:
+    """What an object holds besides its attributes, if anything. A dict's keys and values alternate."""
+    if isinstance(value, dict):
+        return list(chain.from_iterable((OrderedDict if isinstance(value, OrderedDict) else dict).items(value)))
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
+        return list(value)
+    kind = type(value)
+    if kind is CellType:
+        return [content_of(value)]
+    if kind is MethodType:
+        return value.__func__, value.__self__
+    if kind is BuiltinMethodType:
+        return value.__name__, value.__self__
+    if kind in (staticmethod, classmethod, property):
+        return (value.fget, value.fset) if kind is property else (value.__func__,)
+    if kind in (ContextVar, weakref.ref):
+        return [content_of(value)]
+    return list(chain.from_iterable(value.items())) if kind is MappingProxyType else None
+
+
+def content_of(holder: Any) -> object:
+    """What a cell, a context variable or a weak reference holds."""
     try:
-        return cell.cell_contents
-    except ValueError:  # the variable has no value yet
-        return _MISSING
+        if type(holder) is CellType:
+            return holder.cell_contents
+        return holder.get() if type(holder) is ContextVar else holder()
+    except (ValueError, LookupError):
+        return MISSING
 
 
 @functools.lru_cache(maxsize=4096)
-def _slots(kind: type) -> tuple[str, ...]:
+def slots_of(kind: type) -> tuple[str, ...]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
-    names = [name for name, member in members if isinstance(member, MemberDescriptorType) and name[:2] != "__"]
-    return (*names, "maxlen") if issubclass(kind, deque) else tuple(names)
+    return tuple(name for name, member in members if isinstance(member, MemberDescriptorType) and name[:2] != "__")
 
 
 def attributes_of(value: object) -> dict[str, Any]:
     own = getattr(value, "__dict__", None)
     attributes = dict(own) if isinstance(own, dict) and own is not value else {}
-    return attributes | {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
+    return attributes | {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
 
 
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    """The globals and attributes that this code may name."""
-    names = [*code.co_names, *(each for each in code.co_consts if isinstance(each, str) and each.isidentifier())]
-    return (*names, *chain.from_iterable(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+def tags_of(tensor: object) -> list[str]:
+    """The attributes that the user has put on a tensor."""
+    names = getattr(tensor, "__dict__", ())
+    return [name for name in names if name[0] != "_" and name not in ("shards", "spec", "whole_strides")]
 
 
-def _digest(array: np.ndarray) -> Hashable:
-    return array.dtype, array.shape, array.tobytes() if array.nbytes <= 4096 else zlib.crc32(array.tobytes())
+def digest(buffer: Any) -> Hashable:
+    values = np.asarray(buffer)
+    return values.dtype, values.shape, values.tobytes() if values.nbytes <= 4096 else zlib.crc32(values.tobytes())
 
 
-class _Same:
+class Same:
     """Stands in a signature for an object that can only be told by its identity."""
 
     def __init__(self, value: object) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+        return isinstance(other, Same) and other.value is self.value
 
     def __hash__(self) -> int:
         return id(self.value)
@@ -147,7 +161,7 @@ def _key_of(constant: Any) -> Hashable:
     try:
         hash(constant)
     except TypeError:
-        return _Same(constant)
+        return Same(constant)
     hashable: Hashable = constant
     return hashable
 
@@ -161,10 +175,11 @@ class Walk:
     def __init__(self, opaque: tuple[type, ...], outside: Callable[[object], Hashable] | None = None) -> None:
         self.signature: list[Hashable] = []
         self.paths: list[Path] = []  # of each item of the signature
-        self.objects: list[Any] = []
+        self.objects: list[Any] = []  # that are no constants, leaves included
         self.places: dict[int, int] = {}  # in `objects`, by id
         self.leaves: list[Any] = []
         self.leaf_paths: list[Path] = []
+        self.buffers: list[tuple[Any, Hashable]] = []  # with their digests
         self._opaque, self._outside = opaque, outside
 
     def visit(self, value: Any, path: Path = None) -> None:
@@ -174,8 +189,8 @@ class Walk:
             self.signature.append((kind, value))
         elif kind is tuple:
             self.signature.append((kind, len(value)))
-            for key, item in enumerate(value):
-                self.visit(item, (path, key))
+            for place, item in enumerate(value):
+                self.visit(item, (path, place))
         elif id(value) in self.places:
             self.signature.append(("the same as object", self.places[id(value)]))
         elif is_constant(value):
@@ -183,25 +198,28 @@ class Walk:
             self._note_code(value, path)
         elif self._outside is not None and (place := self._outside(value)) is not None:
             self.signature.append(("input", place))
+        elif len(self.signature) > MOST_OBJECTS:
+            raise Unrecordable(f"can reach over {MOST_OBJECTS} objects, such as {spelled(path)}")
         else:
             self.places[id(value)] = len(self.objects)
             self.objects.append(value)
-            if len(self.signature) > MOST_OBJECTS:
-                raise Unrecordable(f"can reach over {MOST_OBJECTS} objects, such as {spelled(path)}")
             self._enter(value, path)
 
     def _enter(self, value: Any, path: Path) -> None:
         kind = type(value)
-        if isinstance(value, np.ndarray):
-            self.signature.append((kind, self._array(value)))
-        elif isinstance(value, (DTensor, *self._opaque)) or find_framework(value) is not None:
-            self.signature.append(("a leaf", kind))
+        if isinstance(value, BUFFERS):
+            self.buffers.append((value, digest(value)))
+            self.signature.append((kind, self.buffers[-1][1]))
+        elif isinstance(value, (DTensor, self._opaque)) or find_framework(value) is not None:
             self.leaves.append(value)
             self.leaf_paths.append(path)
             self._enter_leaf(value, path)
         elif kind is FunctionType:
-            self.signature.append((kind, _Same(value.__code__), _Same(value.__globals__)))
-            self._enter_function(value, path)
+            self.signature.append((kind, Same(value.__code__), Same(value.__globals__)))
+            self.visit((value.__defaults__, value.__kwdefaults__), (path, "__defaults__"))
+            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
+                self.visit(cell, (None, name))
+            self._note_code(value, path)
         elif isinstance(value, Wrapper):
             self.signature.append((kind, None))
             self.visit(value.__wrapped__, path)
@@ -210,52 +228,29 @@ class Walk:
         else:
             self._enter_object(value, path)
 
-    def _array(self, array: np.ndarray) -> Hashable:
-        return _digest(array)
-
     def _enter_leaf(self, value: Any, path: Path) -> None:
-        """A subclass may look inside."""
-
-    def _note_code(self, value: object, path: Path) -> None:
-        """`value` may be a class, a module or a function, through which the step reaches more."""
-
-    def _enter_function(self, function: FunctionType, path: Path) -> None:
-        self.visit((function.__defaults__, function.__kwdefaults__), (path, "__defaults__"))
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self.visit(self._cell(cell), (None, name))
-        self._note_code(function, path)
-
-    def _cell(self, cell: CellType) -> object:
-        return contents_of(cell)
+        self.signature.append(("a leaf", type(value)))
 
     def _enter_object(self, value: Any, path: Path) -> None:
         kind = type(value)
-        items, attributes = self._items(value), {} if kind in (list, dict) else self._attributes(value, path)
+        items, attributes = items_of(value), {} if kind in (list, dict) else self._attributes(value, path)
         is_readable = items is not None or bool(attributes) or hasattr(value, "__dict__")
-        name = value.__name__ if kind is BuiltinMethodType else None
-        self.signature.append((kind, len(items or ()), name, *attributes) if is_readable else (kind, _Same(value)))
-        if isinstance(value, dict):
-            for key, item in dict.items(value):
-                self.visit(key, (path, key))
-                self.visit(item, (path, [key]))
-        else:
-            for place, item in enumerate(items or ()):
-                self.visit(item, (path, place))
-        for key, item in attributes.items():
-            self.visit(item, (path, key))
-        self._note_code(kind, path)
-
-    def _items(self, value: Any) -> Collection[Any] | None:
-        if type(value) is BuiltinMethodType:
-            return (value.__self__,)
-        if type(value) is MethodType:
-            return value.__func__, value.__self__
-        if isinstance(value, (property, staticmethod, classmethod)):
-            return (value.fget, value.fset) if isinstance(value, property) else (value.__func__,)
-        return value if isinstance(value, (dict, list, tuple, set, frozenset, deque)) else None
+        self.signature.append((kind, len(items or ()), *attributes) if is_readable else (kind, Same(value)))
+        for place, item in enumerate(items or ()):
+            key = [items[place & ~1]] if items and isinstance(value, dict) else place
+            self.visit(item, path if kind is CellType else (path, key))
+        for name, item in attributes.items():
+            self.visit(item, (path, name))
+        self._note_class(kind)
 
     def _attributes(self, value: Any, path: Path) -> Mapping[str, Any]:
         return attributes_of(value)
+
+    def _note_code(self, value: object, path: Path) -> None:
+        """`value` may be a class, a module or a function, through which a step reaches more."""
+
+    def _note_class(self, kind: type) -> None:
+        """The walk has met an instance of `kind`."""
 
 
 class Arguments(Walk):
@@ -273,10 +268,21 @@ class Arguments(Walk):
         else:
             super()._enter(value, path)
 
+    def _enter_leaf(self, value: Any, path: Path) -> None:
+        tags = tags_of(value)
+        self.signature.append(("a leaf", type(value), *tags))
+        for name in tags:
+            self.visit(vars(value)[name], (path, name))
+
     def _note_code(self, value: object, path: Path) -> None:
-        home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-        if isinstance(value, (type, ModuleType)) and not _is_library(home):
+        if isinstance(value, ModuleType):
             self._add_root(value, path)
+        elif isinstance(value, type):
+            self._note_class(value)
+
+    def _note_class(self, kind: type) -> None:
+        if not is_library(kind.__module__):
+            self._add_root(kind, None)
 
     def _add_root(self, value: object, path: Path) -> None:
         self.roots.append(value)
@@ -285,135 +291,18 @@ class Arguments(Walk):
 
 @functools.lru_cache(maxsize=4096)
 def _is_root(kind: type) -> bool:
-    is_own_object = not _is_library(kind.__module__) and not issubclass(kind, (tuple, list, dict))
-    return kind is FunctionType or is_module_class(kind) or (is_own_object and any(map(_is_method, vars(kind).items())))
+    """Whether this is a function, a model, or an object of the user's with methods, such as a trainer."""
+    if kind is FunctionType or is_module_class(kind):
+        return True
+    has_methods = any(isinstance(member, FunctionType) and name[:2] != "__" for name, member in vars(kind).items())
+    return has_methods and is_users(kind)
 
 
-def _is_method(member: tuple[str, object]) -> bool:
-    return isinstance(member[1], FunctionType) and member[0][:2] != "__"
-
-
-class Snapshot(Walk):
-    """All that is reachable from the roots of a call, and a quick test that none of it has been replaced.
-
-    Of the user's modules, classes and plain objects, only the members that the user's code names are reachable. Of an
-    opaque object, only the attributes that are `exposed`.
-    """
-
-    def __init__(self, given: Arguments, opaque: tuple[type, ...], exposed: Collection[str]) -> None:
-        super().__init__(opaque)
-        self.roots, self.generators = given.roots, dict[str, Rng]()
-        self._exposed = exposed
-        self._containers: list[Any] = []
-        self._sized: list[Any] = []  # the dicts of which only the length and the named members matter
-        self._probes: list[Callable[[], object]] = []
-        self._arrays: list[np.ndarray] = []
-        self._names: dict[str, None] = {}
-        self._namespaces: dict[int, tuple[Mapping[str, Any], Path, set[str]]] = {}
-        for root, path in zip(given.roots, given.root_paths):
-            self.visit(root, path)
-        while self._follow_names():
-            pass
-        self._filled = [each for each in self._containers if each]
-        self._dicts = [each for each in self._filled if isinstance(each, dict)]
-        self._sized += self._containers
-        self._lengths, self._members = list(map(len, self._sized)), list(self._current_members())
-        self._digests = list(map(_digest, self._arrays))
-
-    def holds(self) -> bool:
-        return (
-            list(map(len, self._sized)) == self._lengths
-            and all(map(operator.is_, self._current_members(), self._members))
-            and list(map(_digest, self._arrays)) == self._digests
-        )
-
-    def has_roots(self, roots: list[Any]) -> bool:
-        return len(roots) == len(self.roots) and all(map(operator.is_, roots, self.roots))
-
-    def _current_members(self) -> Iterable[object]:
-        return chain(*self._filled, *map(dict.values, self._dicts), [probe() for probe in self._probes])
-
-    def _probed(self, read: Callable[..., object], *args: object) -> object:
-        self._probes.append(functools.partial(read, *args))
-        return read(*args)
-
-    def _array(self, array: np.ndarray) -> Hashable:
-        self._arrays.append(array)
-        return _digest(array)
-
-    def _cell(self, cell: CellType) -> object:
-        return self._probed(contents_of, cell)
-
-    def _enter_leaf(self, value: Any, path: Path) -> None:
-        for name in self._exposed if isinstance(value, self._opaque) else ():
-            if name in vars(value):
-                self.visit(self._probed(vars(value).get, name), (path, name))
-
-    def _enter_function(self, function: FunctionType, path: Path) -> None:
-        if function.__module__ != "hyper_parallel.base.recording":
-            super()._enter_function(function, path)
-
-    def _enter_object(self, value: Any, path: Path) -> None:
-        if isinstance(value, (dict, list, set, deque)):
-            self._containers.append(value)
-        elif (generator := rng_of(value)) is not None:
-            self.generators[spelled(path)] = generator
-        super()._enter_object(value, path)
-
-    def _attributes(self, value: Any, path: Path) -> Mapping[str, Any]:
-        kind, own = type(value), getattr(value, "__dict__", None)
-        if kind is MethodType:
-            return {}
-        is_users = not any(_is_library(base.__module__) for base in kind.__mro__[:-1])
-        if isinstance(own, dict) and is_users and not hasattr(kind, "__dataclass_fields__"):
-            self._add_namespace(own, own, path)
-            self._sized.append(own)
-            return {name: self._probed(getattr, value, name, _MISSING) for name in _slots(kind)}
-        if isinstance(own, dict):
-            self._containers.append(own)
-        for name in () if kind.__module__ == "builtins" else _slots(kind):
-            self._probed(getattr, value, name, _MISSING)
-        return attributes_of(value)
-
-    def _note_code(self, value: object, path: Path) -> None:
-        if isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__", "")):
-            names = _names_in(value.__code__)
-            self._names.update(dict.fromkeys(names))
-            self._read_names(self._add_namespace(value.__globals__, value.__globals__, None, follows=False), names)
-        elif isinstance(value, ModuleType) and not _is_library(value.__name__):
-            self._add_namespace(value, vars(value), path)
-        elif isinstance(value, type) and not _is_library(value.__module__) and id(value) not in self._namespaces:
-            inherited = {name for base in value.__mro__ if _is_library(base.__module__) for name in vars(base)}
-            called = [name for name in vars(value) if name in inherited or name in _ENTRY_POINTS or name[:2] == "__"]
-            called = [name for name in called if name not in ("__init__", "__dict__", "__annotations__")]
-            called = [name for name in called if callable(vars(value)[name]) or name[:2] != "__"]
-            self._read_names(self._add_namespace(value, vars(value), (None, value.__name__)), called)
-            for base in value.__bases__:
-                self._note_code(base, path)
-
-    def _add_namespace(self, owner: object, members: Mapping[str, Any], path: Path, follows: bool = True) -> int:
-        """Unless it `follows` all the names in the user's code, only those given to `_read_names` are read."""
-        key = id(owner) if follows else -id(owner)
-        self._namespaces.setdefault(key, (members, path, set()))
-        return key
-
-    def _read_names(self, key: int, names: Iterable[str]) -> bool:
-        members, path, done = self._namespaces[key]
-        new = [name for name in dict.fromkeys(names) if name not in done]
-        done.update(new)
-        for name in new:
-            self.visit(self._probed(members.get, name, _MISSING), (path, name))
-        return bool(new)
-
-    def _follow_names(self) -> bool:
-        """Read the members that have been named since the last time. Returns whether there were any."""
-        found = False
-        for key, (members, _, _) in list(self._namespaces.items()):
-            is_instance = isinstance(members, dict) and "__name__" not in members
-            reads_any = is_instance and not _READS_ANY_NAME.isdisjoint(self._names)
-            if key > 0:
-                found |= self._read_names(key, [name for name in members if reads_any or name in self._names])
-        return found
+def is_users(kind: type) -> bool:
+    """Whether only the user's own code reads the attributes of this class's objects."""
+    return not any(is_library(base.__module__) for base in kind.__mro__[:-1]) and "__dataclass_fields__" not in dir(
+        kind
+    )
 
 
 def spelled(path: Path) -> str:

@@ -79,7 +79,7 @@ class Check(Node):
 
 
 class Answer(NamedTuple):
-    """What one of the step's own calls returned. Without a `function`, the call also changed its arguments."""
+    """What one of the step's own calls returned. Without a `function`, the step cannot be resumed after it."""
 
     function: Kernel | None
     result: Template

@@ -2,13 +2,13 @@
 
 import functools
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
 from hyper_parallel.base import Kernel
-from hyper_parallel.capture.state import Unrecordable, attributes_of, contents_of, is_constant
+from hyper_parallel.capture.state import MISSING, Unrecordable, attributes_of, is_constant, items_of, slots_of
 
 Template = Any
 """A `Value`, a `Build`, a tuple, list or dict of templates, or else a constant."""
@@ -114,63 +114,61 @@ def _recipe(value: Any) -> tuple[Any, ...]:
         return _partial, value.func, value.args, dict(value.keywords)
     if kind is FunctionType:
         blank = functools.partial(_function, value.__code__, value.__globals__)
-        return blank, value.__defaults__, value.__kwdefaults__, tuple(map(contents_of, value.__closure__ or ()))
+        return blank, value.__defaults__, value.__kwdefaults__, value.__closure__ or ()
+    if kind is CellType:
+        return _cell, items_of(value)
+    if kind is deque:
+        return deque, list(value), value.maxlen
+    if kind is defaultdict:
+        return defaultdict, value.default_factory, dict(value)
     if kind in (set, frozenset):
         return kind, list(value)
     if isinstance(value, tuple):
         return getattr(kind, "_make", kind), tuple(value)
     if kind.__name__ == "ndarray":
         return (value.copy().copy,)
-    base = next(each for each in kind.__mro__ if each in _BASES or not each.__flags__ & _WRITTEN_IN_PYTHON)
-    if base not in _BASES or (base is object and kind.__new__ is not object.__new__ and not hasattr(value, "__dict__")):
-        raise Unrecordable(f"makes a {kind.__name__}, which a replay cannot make again")
+    base: Any = next((each for each in (OrderedDict, dict, list) if isinstance(value, each)), object)
+    try:
+        base.__new__(kind)  # which refuses a class that has state of its own in C
+    except TypeError:
+        raise Unrecordable(f"makes a {kind.__name__}, which a replay cannot make again") from None
     return functools.partial(_instance, kind, base), items_of(value), attributes_of(value)
-
-
-_BASES = (OrderedDict, defaultdict, dict, list, deque, object)
-_WRITTEN_IN_PYTHON = 1 << 9
 
 
 def _partial(function: Kernel, args: tuple[Any, ...], keywords: dict[str, Any]) -> Kernel:
     return functools.partial(function, *args, **keywords)
 
 
-def _function(code: Any, scope: dict[str, Any], defaults: Any, keywords: Any, contents: tuple[Any, ...]) -> Kernel:
-    function = FunctionType(code, scope, None, defaults, tuple(map(CellType, contents)))
+def _function(code: Any, scope: dict[str, Any], defaults: Any, keywords: Any, cells: tuple[CellType, ...]) -> Kernel:
+    function = FunctionType(code, scope, None, defaults, cells)
     function.__kwdefaults__ = keywords
     return function
 
 
-def items_of(value: Any) -> list[Any]:
-    """What `refill` takes of a container."""
-    if isinstance(value, dict):
-        return list((OrderedDict if isinstance(value, OrderedDict) else dict).items(value))
-    return list(value) if isinstance(value, (list, deque, set)) else []
+def _cell(items: Sequence[Any]) -> Any:
+    return refill(CellType(), items, {})
 
 
-def _instance(kind: type, base: Any, items: list[Any], attributes: dict[str, Any]) -> Any:
-    instance = base.__new__(kind)
-    if base is deque:
-        deque.__init__(instance, (), attributes.get("maxlen"))
-    return refill(instance, items, attributes)
+def _instance(kind: type, base: Any, items: Sequence[Any] | None, attributes: dict[str, Any]) -> Any:
+    return refill(base.__new__(kind), items, attributes)
 
 
-def refill(value: Any, items: list[Any], attributes: dict[str, Any]) -> Any:
-    """Give `value` these items and attributes and no others, without running the methods of its class."""
+def refill(value: Any, items: Sequence[Any] | None, attributes: dict[str, Any]) -> Any:
+    """Give `value` these `items_of`, if any, and just these attributes, without running the methods of its class."""
     base: Any = next((each for each in (OrderedDict, dict, list, deque, set) if isinstance(value, each)), None)
-    if base is not None:
+    if items is not None and base is not None:
         base.clear(value)
-    if isinstance(value, dict):
-        for key, item in items:
-            base.__setitem__(value, key, item)
-    elif base is not None:
-        (set.update if base is set else base.extend)(value, items)
-    own = getattr(value, "__dict__", None)
+        for part in zip(items[::2], items[1::2]) if isinstance(value, dict) else zip(items):
+            (base.__setitem__ if isinstance(value, dict) else set.add if base is set else base.append)(value, *part)
+    elif items is not None:
+        value.cell_contents = items[0]
+        if items[0] is MISSING:
+            del value.cell_contents
+    own, slots = getattr(value, "__dict__", None), slots_of(type(value))
     if own is not None and own is not value:
         own.clear()
-    for name, item in attributes.items():
-        if own is not None and not hasattr(type(value), name):
-            own[name] = item
-        elif not (base is deque and name == "maxlen"):
-            object.__setattr__(value, name, item)
+        own.update({name: item for name, item in attributes.items() if name not in slots})
+    for name in slots:
+        if name in attributes and getattr(value, name, MISSING) is not attributes[name]:
+            object.__setattr__(value, name, attributes[name])
     return value

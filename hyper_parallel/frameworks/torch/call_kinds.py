@@ -28,7 +28,7 @@ _VARYING = frozenset({
     *private.VARYING_NAMES,
 })  # fmt: skip
 _SIZED_BY_TENSORS = frozenset(
-    {"arange", "range", "linspace", "logspace", "repeat_interleave", "tensor_split", "one_hot"}
+    {"arange", "range", "linspace", "logspace", "repeat_interleave", "tensor_split", "one_hot", "interpolate"}
 )
 # A one-element integer tensor may stand for a size, except in these.
 _ARITHMETIC = frozenset({
@@ -73,7 +73,9 @@ def _is_sized_by_values(func: Kernel, name: str, args: Sequence[Any], kwargs: di
         return bool(masks) or any(map(torch.is_tensor, bounds))
     tensors = tree.leaves((args, kwargs), torch.is_tensor)
     if name in _SIZED_BY_TENSORS:
-        return len(tensors) > (name in ("repeat_interleave", "tensor_split") and len(args) + len(kwargs) > 1)
+        return len(tensors) > (
+            name in ("repeat_interleave", "tensor_split", "interpolate") and len(args) + len(kwargs) > 1
+        )
     if name.strip("_") in _ARITHMETIC:
         return False
     sizes = tensors[1:] if args and isinstance(args[0], Tensor) and name not in _FACTORIES else tensors

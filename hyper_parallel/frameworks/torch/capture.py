@@ -28,6 +28,7 @@ _MEMBERS = (
     *("grad", "data", "requires_grad_", "detach_", "retain_grad", "set_", "share_memory_", "numpy", "__array__"),
     *("item", "tolist", "is_nonzero", "__bool__", "__int__", "__float__", "__complex__", "__index__"),
     *("__format__", "__repr__", "__copy__", "__deepcopy__", "register_hook", "register_post_accumulate_grad_hook"),
+    *("is_leaf", "retains_grad", private.GRAD_ALIAS, *private.TENSOR_ATTRIBUTES),
 )
 _OPAQUE: dict[type, tuple[str, ...]] = {  # and the methods that are call-outs
     torch.optim.Optimizer: ("step", "zero_grad"),
@@ -204,7 +205,7 @@ class TorchFrontend(Frontend):
         return read
 
     def can_record(self) -> bool:
-        return not private.is_transforming() and not private.is_in_forward_mode()
+        return not (private.is_transforming() or private.is_in_forward_mode() or any(private.GLOBAL_MODULE_HOOKS))
 
 
 add_constant_types(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, *private.OPERATOR_TYPES)

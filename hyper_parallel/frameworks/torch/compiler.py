@@ -1,10 +1,17 @@
-"""Keeps `torch.compile` out of the library, so that compiled code runs distributed ops eagerly between its graphs."""
+"""Keeps `torch.compile` out of the library.
+
+A sharded model goes to `hp.compile` instead, and other compiled code runs distributed ops eagerly between its graphs.
+"""
 
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 
+from torch import nn
+
+from hyper_parallel.capture.compiled import Compiled
 from hyper_parallel.frameworks.torch import private
+from hyper_parallel.tensor import is_dtensor
 
 
 def exempt_from_compilation() -> None:
@@ -15,6 +22,11 @@ def exempt_from_compilation() -> None:
         if name.startswith("hyper_parallel.") and not name.startswith("hyper_parallel.demo")
         for code in _code_in(module, name)
     )
+    private.intercept_compiled_modules(_replaying)
+
+
+def _replaying(model: nn.Module) -> Compiled | None:
+    return Compiled(model, "eager") if any(map(is_dtensor, model.parameters())) else None
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:

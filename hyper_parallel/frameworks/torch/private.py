@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from types import CodeType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import IO, Any, TypeAlias
 
 import torch
@@ -24,6 +24,7 @@ from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils import _foreach_utils, _python_dispatch, checkpoint
 
 from hyper_parallel.base import Kernel
+from hyper_parallel.base.imports import when_imported
 
 OLDEST, NEWEST = (2, 11), (2, 14)
 _RANGE = "PyTorch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
@@ -206,6 +207,7 @@ without_any_torch_function = torch._C.DisableTorchFunction
 UNRECORDED_NAMES = ("_set_grad_enabled", "_record_function_enter_new", "_record_function_exit", "_parse_to")
 MEMORY_QUESTIONS = ("_version", "_is_view", "_is_zerotensor", "_is_alias_of")
 VARYING_NAMES = ("_grad", "_base", "_indices", "_values", "_nnz", "_pack_padded_sequence", "_pad_packed_sequence")
+GLOBAL_MODULE_HOOKS = [getattr(nn.modules.module, f"_global_{name}_hooks") for name in ("forward", "forward_pre")]
 _ATTENTION_KERNELS = [getattr(torch._C, f"_get_{name}_sdp_enabled") for name in ("flash", "mem_efficient", "math")]
 
 
@@ -521,6 +523,25 @@ def skip_compilation(codes: Iterable[CodeType]) -> None:
     _prove("keep torch.compile out of its own code", probe)
     for code in codes:
         frames.set_code_exec_strategy(code, skip)
+
+
+def intercept_compiled_modules(adapt: Callable[[nn.Module], Kernel | None]) -> None:
+    """Have what `torch.compile` makes of a model call ``adapt(model)``, unless that is None.
+
+    Nothing is proved: without the patch the model is compiled in pieces, which is slow but right.
+    """
+
+    def install(frames: ModuleType) -> None:
+        native = frames.OptimizedModule._initialize
+
+        def initialize(self: Any) -> None:
+            native(self)
+            if not isinstance(self.dynamo_ctx, frames.DisableContext):
+                self.forward = adapt(self._orig_mod) or self.forward
+
+        frames.OptimizedModule._initialize = initialize
+
+    when_imported("torch._dynamo.eval_frame", install)
 
 
 def file_view(file: IO[bytes], offset: int, length: int) -> IO[bytes]:

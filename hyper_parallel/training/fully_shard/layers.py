@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, Framework, LayoutError, tree
 from hyper_parallel.base.modules import Module, Modules, Slot, modules_of, scopes
-from hyper_parallel.base.recording import Kind, recorded
+from hyper_parallel.base.recording import Kind, listener, under_way
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import GatheredCopy
 from hyper_parallel.layout import Axis, clash
@@ -15,7 +15,7 @@ from hyper_parallel.tensor import TensorSpec, is_dtensor
 from hyper_parallel.tensor.trace import traced_from_here
 from hyper_parallel.training.fully_shard.bundles import Shards
 from hyper_parallel.training.fully_shard.gathering import Gathering, Regathered, grouped
-from hyper_parallel.training.fully_shard.precision import Precision
+from hyper_parallel.training.fully_shard.precision import Precision, Types
 from hyper_parallel.training.fully_shard.saving import Saver
 from hyper_parallel.training.fully_shard.schedule import Schedule
 
@@ -77,13 +77,15 @@ class Layer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"policy": Policy.of_old_pickles(), "_unsplit": [], "_casts_inputs": False} | state)
 
-    @recorded(Kind.WRAPS)
     def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tree:
         if self._casts_inputs:
             args, kwargs = self.policy.precision.cast_inputs((args, kwargs))
-        gatherings = self.gatherings()
-        if not gatherings and self._slots:
+        wanted = self._wanted()
+        if not wanted and self._slots:
             return forward(*args, **kwargs)
+        if under_way and (recorder := listener.get()) is not None:  # a replay finds its own gatherings
+            return recorder.call(Kind.WRAPS, Layer.call, (self, forward, *args), kwargs)
+        gatherings = grouped(modules_of(self._module), wanted)
         with self.policy.schedule.calling(self):
             return self._run(gatherings, forward, args, kwargs) if gatherings else forward(*args, **kwargs)
 
@@ -102,6 +104,9 @@ class Layer:
 
     def gatherings(self) -> list[Gathering]:
         """For what the slots hold now, if that is split or of another type. A tied parameter is there once."""
+        return grouped(modules_of(self._module), self._wanted())
+
+    def _wanted(self) -> list[tuple[Slot, tuple[Axis, ...], Types]]:
         modules, wanted = modules_of(self._module), {}
         for slots, axes in (self._unsplit, ()), (self._slots, self._axes):
             for slot in slots:
@@ -110,7 +115,7 @@ class Layer:
                     types = self.policy.precision.types(modules, slot.module, x.spec.dtype)
                     if over or types.gathered != types.master:
                         wanted[id(x)] = slot._replace(tensor=x), over, types
-        return grouped(modules, list(wanted.values()))
+        return list(wanted.values())
 
     def gather_again(self, gatherings: list[Gathering], _: Array = None) -> None:
         """For the backward pass, or for code that it recomputes."""

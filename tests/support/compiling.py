@@ -1,0 +1,60 @@
+"""Runs one program eagerly and compiled, and compares all that it shows."""
+
+import dataclasses
+import re
+import warnings
+
+import torch
+from torch.testing import assert_close
+
+import hyper_parallel as hp
+from hyper_parallel.base import tree
+from hyper_parallel.tools.layout_cases import laid_out
+
+LAYOUT = hp.Layout((2, 2), ("dp", "tp"))
+
+
+def spread(*shape, layout=("dp", "tp")):
+    return laid_out(torch.randn(shape), LAYOUT(*layout))
+
+
+def seen(value):
+    """`value` with each tensor as a copy of its shards, beside its layout and whether it needs a gradient."""
+
+    def described(_, x):
+        shards = x.shards if isinstance(x, hp.DTensor) else [x]
+        if not isinstance(shards, list):
+            return "an expired copy"
+        return [shard.detach().clone() for shard in shards], repr(getattr(x, "spec", None)), x.requires_grad
+
+    return tree.map_with_paths(described, value, torch.is_tensor)
+
+
+def assert_identical(found, expected):
+    tensors, others = (
+        [tree.leaves_with_paths(each, is_leaf) for each in (found, expected)]
+        for is_leaf in (torch.is_tensor, lambda value: tree.children(value) is None and not torch.is_tensor(value))
+    )
+    assert others[0] == others[1]
+    assert_close(*tensors, rtol=0, atol=0, equal_nan=True)
+
+
+def compare(program, warns=None, places=True):
+    """Run ``program(compile)``, a generator, with `hp.compile` and without. Returns the last `compile_statistics`.
+
+    Both must yield the same bits, and trace the same collectives on the way, with `places` from the same lines.
+    """
+    runs, made = [], []
+    for compile_ in (lambda step: step), (lambda step: made.append(hp.compile(step)) or made[-1]):
+        hp.manual_seed(0)
+        with hp.trace() as trace, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", hp.CompileWarning)
+            values = [seen(value) for value in program(compile_)]
+        records = [each if places else dataclasses.replace(each, where="", module="") for each in trace.collectives]
+        runs.append((values, records, trace.fallbacks, torch.get_rng_state()))
+    (expected, *records, state), (found, *found_records, found_state) = runs
+    assert_identical(found, expected)
+    assert found_records == records and torch.equal(found_state, state)
+    messages = [str(each.message) for each in caught if each.category is hp.CompileWarning]
+    assert [bool(re.search(warns or "$^", each)) for each in messages] == [True] * bool(warns), messages
+    return made[-1].compile_statistics
