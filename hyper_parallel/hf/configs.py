@@ -15,13 +15,14 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hyper_parallel.base.tree import Json, JsonObject
+from hyper_parallel.hf import private
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
 
 def model_config(settings: JsonObject) -> PreTrainedConfig:
     """The configuration for the contents of a config.json, from which its model can be built."""
-    kind = settings.get("model_type")
+    kind, settings = settings.get("model_type"), private.with_special_floats(settings)
     if not isinstance(kind, str) or kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         near = difflib.get_close_matches(str(kind).lower(), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, 1, cutoff=0.8)
         raise ValueError(

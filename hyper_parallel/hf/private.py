@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, conversion_mapping, core_model_loading
 from transformers.utils import logging
 
 from hyper_parallel.base import install_command
+from hyper_parallel.base.tree import JsonObject
 
 
 def set_experts_implementation(experts: nn.Module, name: str) -> None:
@@ -31,6 +32,12 @@ def gate_of(experts: nn.Module) -> Callable[[Tensor], Tensor]:
 
 def post_expert_norm(experts: nn.Module, results: Tensor, chosen: Tensor) -> Tensor:
     return experts._apply_post_expert_norm(results, chosen)
+
+
+def with_special_floats(settings: JsonObject) -> JsonObject:
+    """The contents of a config.json, with the infinities that `transformers` writes as objects."""
+    decoded: JsonObject = transformers.PreTrainedConfig._decode_special_floats(settings)
+    return decoded
 
 
 # Loading and saving. Their own code runs, on lazy tensors.

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from transformers import AutoConfig
 
 import hyper_parallel as hp
 from hyper_parallel.hf.configs import model_config
@@ -103,3 +104,8 @@ def test_collectives_are_those_of_a_simulation(family, axes, options):
     with hp.trace() as trace:
         workload.step(*built)
     assert facts(report.collectives) == facts(trace.collectives) != []
+
+
+def test_a_config_is_read_as_transformers_wrote_it():
+    written = AutoConfig.for_model("mamba2", num_hidden_layers=1).to_json_string(use_diff=False)
+    assert "__float__" in written and model_config(json.loads(written)).time_step_limit[1] == float("inf")
