@@ -110,6 +110,7 @@ class ShardedLoader(HeldByMesh):
 _DESCRIBING = {
     *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "collate_fn", "generator", "num_workers"),
     *("get_dataset_size", "get_batch_size", "get_col_names", "output_shapes", "output_types", "reset"),
+    *("to_json", "children"),  # which MindSpore's SummaryCollector records
 }
 
 

@@ -14,6 +14,7 @@ import hyper_parallel as hp
 from hyper_parallel.tensor import Why, share_values
 from tests.support.frameworks import Lazy, floats, integers, ms, nn, ops
 from tests.support.processes import Ranks
+from tests.support.sweeps import EXHAUSTIVE
 
 RANKS = Ranks(4)
 LAYOUT = hp.Layout((2, 2), ("dp", "tp"))
@@ -109,7 +110,7 @@ def test_model_trains_evaluates_and_saves_as_on_one_device():
 
     with tempfile.TemporaryDirectory() as folder:
         *expected, expected_files = run(None, folder)
-    for shard in SHARDINGS.values():
+    for shard in SHARDINGS.values() if EXHAUSTIVE else [SHARDINGS["fully_shard"]]:
         with shared_folder() as folder, noted_writes() as names:
             *found, files = run(shard, folder)
         for each, wanted in zip(found, expected):
@@ -126,6 +127,15 @@ def test_fit_stops_early_and_restores_the_best_weights():
         return values(model.train_network)
 
     assert_close(run(SHARDINGS["fully_shard"]), run(None))
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="it starts processes that write")
+def test_a_summary_is_collected(tmp_path):
+    net, plain = network(SHARDINGS["fully_shard"]), network()
+    model_of(net).train(1, dataset(True), train.SummaryCollector(str(tmp_path), collect_freq=1))
+    model_of(plain).train(1, dataset())
+    assert_close(values(net), values(plain))
+    assert any(b"0.weight" in path.read_bytes() for path in tmp_path.glob("*_MS"))
 
 
 def test_a_device_is_fed_from_the_host_in_sink_mode():
@@ -250,7 +260,7 @@ def test_all_finite_takes_one_collective_and_drives_a_scaler():
     assert not amp.all_finite((ms.Tensor([np.inf], ms.float32),))
 
 
-@pytest.mark.parametrize("level", ["O1", "O2", "O3", "auto"])
+@pytest.mark.parametrize("level", ["O1", "O2", "O3", "auto"] if EXHAUSTIVE else ["O1", "O2"])
 def test_mixed_precision_casts_as_on_one_device(level, tmp_path, monkeypatch):
     """Splitting only the batch leaves every rounding of the forward pass as it is."""
     monkeypatch.chdir(tmp_path)  # O1 writes the rewritten network there
