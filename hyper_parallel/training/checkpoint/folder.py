@@ -80,7 +80,9 @@ class LockedFolder:
         except FileNotFoundError:
             return set()
         except CheckpointError:
-            return None
+            if not path.read_bytes().lstrip().startswith(b"["):  # no damage makes a list of it
+                return None
+            index = {}
         if index.get("format") != FORMAT:
             raise CheckpointError(f"{path} belongs to something else, and would be lost. Save to another folder.")
         with contextlib.suppress(CheckpointError), reading(path):

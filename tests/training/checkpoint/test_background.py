@@ -184,6 +184,13 @@ def test_files_that_an_unreadable_index_may_name_outlast_a_failed_save(index, tm
     assert names_in(tmp_path) == before
 
 
+def test_a_list_named_index_json_is_kept(tmp_path):
+    (tmp_path / "index.json").write_text("[1, 2]")
+    with pytest.raises(hp.CheckpointError, match="belongs to something else"):
+        hp.save(state_of(1), tmp_path)
+    assert names_in(tmp_path) == ["index.json"] and (tmp_path / "index.json").read_text() == "[1, 2]"
+
+
 def test_a_second_job_leaves_a_live_save_alone(tmp_path):
     second = [sys.executable, "-c", "import sys, hyper_parallel as hp; hp.save({}, sys.argv[1])", tmp_path]
     with held_writer():
