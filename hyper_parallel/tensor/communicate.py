@@ -1,5 +1,7 @@
 """The one gate through which every collective passes."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from hyper_parallel.launch.world import current_transport, refreshed_transport
 from hyper_parallel.layout import DeviceMesh, acting_rank
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.trace import Observed, is_observed
-from hyper_parallel.transport.base import Collective, Post
+from hyper_parallel.transport.base import Collective, Post, parts_of
 from hyper_parallel.transport.handle import Handle
 from hyper_parallel.transport.process import share_json
 
@@ -85,14 +87,37 @@ def share_values(ranks: tuple[int, ...], value: Any, why: Why) -> list[Any]:
 
     This is how processes keep in step, and no tensor moves, so traces leave it out and stay the same as simulated.
     """
+    rank = _rank_with_peers(ranks)
+    return [value] if rank is None else share_json(functools.partial(_all_gather, why), rank, ranks, value)
+
+
+def share_checksums(ranks: tuple[int, ...], checksums: list[int], why: Why) -> list[list[int]]:
+    """`share_values` in one collective instead of two, for equally many numbers that fit int32."""
+    rank = _rank_with_peers(ranks)
+    if rank is None:
+        return [checksums]
+    post = Post(rank, ranks, np.array(checksums, np.int32), receive_counts=[len(checksums)] * len(ranks))
+    rows: list[list[int]] = _all_gather(why, post).reshape(len(ranks), -1).tolist()
+    return rows
+
+
+def share_arrays(xp: Framework, ranks: tuple[int, ...], own: Array, why: Why) -> list[Array]:
+    """`share_values` for arrays of one shape, which stay on their device, so that the host need not wait for it."""
+    rank, size = _rank_with_peers(ranks), math.prod(own.shape)
+    if rank is None:
+        return [own]
+    counts = [size] * len(ranks)
+    gathered = _all_gather(why, Post(rank, ranks, xp.reshape(own, (size,)), receive_counts=counts), xp)
+    return [xp.reshape(part, tuple(own.shape)) for part in parts_of(xp, gathered, counts)]
+
+
+def _rank_with_peers(ranks: tuple[int, ...]) -> int | None:
+    """This process's rank, unless there is no other process among `ranks`."""
     not_replayable("communicates outside of any op")
     transport = current_transport()
-    rank = transport.rank
-    if rank is None or len(ranks) == 1 or not transport.has_peers:
-        return [value]
+    return transport.rank if len(ranks) > 1 and transport.has_peers else None
 
-    def all_gather(post: Post) -> np.ndarray:
-        collective = Collective("all_gather", (), (len(ranks) - 1) * sum(post.receive_counts), why.op, why.reason)
-        return transport.run(collective, framework_named("numpy"), [post])[0]
 
-    return share_json(all_gather, rank, ranks, value)
+def _all_gather(why: Why, post: Post, xp: Framework | None = None) -> Array:
+    collective = Collective("all_gather", (), (len(post.group) - 1) * sum(post.receive_counts), why.op, why.reason)
+    return current_transport().run(collective, xp or framework_named("numpy"), [post])[0]

@@ -62,6 +62,12 @@ hook_tables = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hook
 TENSOR_ATTRIBUTES, TENSOR_METHODS, GRAD_ALIAS = ("_version",), ("_is_view", "_is_zerotensor"), "_grad"
 
 
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor shares its storage, which only it and the Python object that is asked refer to."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2
+
+
 def mark_as_parameter(tensor: Tensor) -> None:
     """As `nn.Parameter` marks an instance of a tensor subclass."""
     tensor._is_param = True

@@ -4,6 +4,7 @@ Inside a mesh the gradient of a replica is one term of a sum. Outside, a gradien
 functions here convert between the two, so that users never see the convention.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -21,6 +22,14 @@ if TYPE_CHECKING:
     from hyper_parallel.tensor.dtensor import DTensor
 
 _INPUT_SUMMED = "the gradient of a replicated input is summed"
+
+has_exits = threading.Event()
+"""Set once a value that requires a gradient has left a mesh. Until then no plain tensor's graph leads into one."""
+
+
+def _note_exit(shard: Array) -> None:
+    if not has_exits.is_set() and getattr(shard, "requires_grad", False):
+        has_exits.set()
 
 
 def enter(xp: Framework, values: list[Array], layout: Layout, outer: tuple[Axis, ...], why: Why) -> list[Array]:
@@ -41,6 +50,7 @@ def enter(xp: Framework, values: list[Array], layout: Layout, outer: tuple[Axis,
 
 def leave(xp: Framework, shards: list[Array], layout: Layout, outer: tuple[Axis, ...]) -> list[Array]:
     """The opposite of `enter`: one value for each hosted coordinate over the axes other than `outer`."""
+    _note_exit(shards[0])
     picks = _picks(layout, outer)
     firsts = [picks.index(pick) for pick in range(max(picks) + 1)]
     if count(outer) == 1 or not any(map(xp.needs_grad, shards)):
@@ -123,6 +133,7 @@ def local_for_user(tensor: "DTensor", index: int, sum_over: str | Sequence[str] 
     """One hosted shard. The gradient that it is fed counts as the whole, or as one term along the axes `sum_over`."""
     spec, shards = tensor.spec, tensor.shards
     xp, layout = spec.xp, spec.layout
+    _note_exit(shards[index])
     summing = layout.mesh.axes_named(sum_over)
     outer = tuple(axis for axis in layout.replicated_axes if not clash(axis, summing))
     if count(outer) == 1:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hyper_parallel.layout import DeviceMesh
-from hyper_parallel.tensor.communicate import hosted, share_values
+from hyper_parallel.tensor.communicate import hosted, share_checksums
 from hyper_parallel.tensor.gradients import buckets
 from hyper_parallel.tensor.gradients.placement import UNKNOWN, Stop, placed_sums
 from hyper_parallel.tensor.gradients.roles import Axes, Even, Mark, Product, Role, Sum
@@ -64,9 +64,9 @@ def planned(
     is_shared = graph is not None and all(widest.issuperset(mesh.rank_list) for mesh in meshes)  # else not all hear
     if polled is not None:
         before_gradients([mesh for mesh in meshes if mesh not in polled])
-    own = [_checksum(survey.outline(chosen)), _checksum(overlap.outline)] if is_shared else [None, None]
+    own = [_checksum(survey.outline(chosen)), _checksum(overlap.outline)] if is_shared else [-1, -1]
     groups = sorted({tuple(sorted(mesh.rank_list)) for mesh in meshes})
-    rows = [row for ranks in groups for row in share_values(ranks, own, _WHY)]
+    rows = [row for ranks in groups for row in share_checksums(ranks, own, _WHY)]
     if not is_shared or any(row[0] != own[0] for row in rows):
         return UNPLANNED
     schedule = Schedule(dict(zip(survey.numbers, chosen)))
@@ -76,7 +76,7 @@ def planned(
 
 
 def _checksum(value: object) -> int:
-    return zlib.crc32(repr(value).encode())
+    return zlib.crc32(repr(value).encode()) >> 1
 
 
 def _in_order(graph: Graph) -> dict[Node, list[Node]]:

@@ -234,8 +234,11 @@ def true_gradients(
 
 
 def _item(grads: Sequence[Tensor | None], spec: TensorSpec, equal: Axes, in_place: bool) -> Item:
-    is_whole = all(grad is not None for grad in grads)
-    return spared((_filled(grads, spec.layout), spec.layout), equal if is_whole else (), in_place)
+    """Autograd may leave a leaf with a view of a gradient that other leaves or nodes have too."""
+    filled = _filled(grads, spec.layout)
+    if not equal or any(grad is None for grad in grads):
+        return filled, spec.layout
+    return spared((filled, spec.layout), equal, in_place and all(map(private.has_own_memory, filled)))
 
 
 def _gradient(spec: TensorSpec, shards: list[Tensor]) -> DTensor:

@@ -20,6 +20,7 @@ from hyper_parallel.base.recording import Kind, listener, not_replayable, under_
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd.accumulators import true_gradients
 from hyper_parallel.tensor import DTensor, Why, is_dtensor, settled, storage_of
+from hyper_parallel.tensor.gradients import borders
 from hyper_parallel.tensor.gradients.buckets import local_gradients
 from hyper_parallel.tensor.gradients.roles import Mark, even_along_replicas
 
@@ -142,6 +143,7 @@ def _folded(tensor: DTensor) -> DTensor:
         return tensor
     if any(reduction not in ("sum", "avg") for _, reduction in tensor.layout.pending):
         tensor = settled(tensor, Why("Function.apply", "an autograd.Function needs a pending max or norm settled"))
+    borders.has_exits.set()  # the function may return a plain tensor
     return _fold(tensor, *tensor.shards)
 
 

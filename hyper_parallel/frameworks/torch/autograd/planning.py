@@ -16,6 +16,7 @@ from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd import accumulators
 from hyper_parallel.frameworks.torch.autograd.graph import edge_of
 from hyper_parallel.layout import Layout, acting_rank
+from hyper_parallel.tensor.gradients import borders
 from hyper_parallel.tensor.gradients.planning import Graph, Kind, Meaning, planned
 from hyper_parallel.tensor.gradients.roles import even_along_replicas
 from hyper_parallel.tensor.gradients.schedule import UNPLANNED, Schedule, current_schedule
@@ -62,7 +63,8 @@ def _run_planned(
     _request.set(None)  # a pass inside this one has other roots
     current_schedule.get().catch_up()
     is_valid = all(getattr(each, "requires_grad", True) for each in (*roots, *inputs))  # or PyTorch will say why not
-    if is_valid and not create_graph and acting_rank.get() is None and not private.is_transforming():
+    can_plan = is_valid and not create_graph and acting_rank.get() is None and not private.is_transforming()
+    if can_plan and (any(layout is not None for layout in request.layouts) or _leads_into_a_mesh(roots)):
         request.schedule = _planned(roots, request.layouts, inputs, accumulate_grad)
     token = current_schedule.set(request.schedule)
     try:
@@ -74,6 +76,21 @@ def _run_planned(
         return results
     finally:
         current_schedule.reset(token)
+
+
+def _leads_into_a_mesh(roots: Sequence[Tensor | GradientEdge]) -> bool:
+    """Whether a pass from plain tensors has anything to plan."""
+    unvisited = [edge_of(root)[0] for root in roots] if borders.has_exits.is_set() else []
+    seen = {None, *unvisited}
+    while unvisited:
+        node = unvisited.pop()
+        if not isinstance(_meaning(False, node), Kind):
+            return True
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                unvisited.append(following)
+    return False
 
 
 def _planned(

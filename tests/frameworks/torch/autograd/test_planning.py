@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import hyper_parallel as hp
+from hyper_parallel.frameworks.torch.autograd import planning
 from hyper_parallel.layout import current_rank
+from hyper_parallel.tensor.gradients import borders
 from tests.frameworks.torch.autograd.test_gradients import L, randn, whole
 from tests.support.overlap import at_small_scale, without_overlap
 from tests.support.processes import Ranks
@@ -89,6 +93,33 @@ def test_any_other_use_of_the_weight_is_all_reduced():
 
     assert large_collectives(also) == large_collectives(long)[-1:] == [("tp",)]  # along dp, all work is replicated
     assert large_collectives(accumulated) == [("dp", "tp")]
+
+
+@everywhere
+def test_gradients_that_are_views_of_one_tensor_are_scaled_once_each():
+    def program(rows, first, second, third):
+        ((first * 2)[None] + second[None] + third[None]).square().sum().backward()
+        (rows.sum() * ((first * 2)[None] + second[None]).square().sum()).backward()
+
+    plain = [randn(3, 40), *(randn(4, 40, seed=seed).requires_grad_() for seed in (1, 2, 3))]
+    spread = [hp.distribute_tensor(x, L(None if x.requires_grad else "dp", None)) for x in plain]
+    program(*plain), program(*spread)
+    assert_close([whole(x.grad) for x in spread[1:]], [x.grad for x in plain[1:]])
+
+
+def test_a_pass_with_nothing_distributed_is_not_planned(monkeypatch):
+    monkeypatch.setattr(planning, "planned", mock.Mock(wraps=planning.planned))
+    monkeypatch.setattr(planning, "_meaning", mock.Mock(wraps=planning._meaning))
+    monkeypatch.setattr(borders, "has_exits", threading.Event())
+    plain = randn(3).requires_grad_()
+    spread = hp.distribute_tensor(plain, L("dp"))
+    plain.sum().backward()
+    assert not planning._meaning.called
+    loss = spread.full_tensor().sum()
+    plain.sum().backward()
+    assert not planning.planned.called
+    loss.backward()
+    assert planning.planned.call_count == 1
 
 
 @everywhere
