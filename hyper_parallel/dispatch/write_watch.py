@@ -1,18 +1,10 @@
 """Notices that a function has written to a plain tensor, even if its kernel leaves the version counter alone."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
 
 from hyper_parallel.base import Array, Framework, LayoutError
-from hyper_parallel.tensor.backlog import LATE, Backlog
+from hyper_parallel.tensor.backlog import put_off
 
-
-class _Verdict(NamedTuple):
-    name: str
-    differs: Array  # one boolean, on a device
-
-
-_backlogs: dict[tuple[Framework, str | None], Backlog[_Verdict]] = {}
 _writers: set[Hashable] = set()  # the kinds of call that have written without the version counter
 
 
@@ -39,18 +31,17 @@ class WriteWatch:
             return True
         if self._copy is None:
             return False
-        xp, kind = self._xp, (self._name, self._kind)
-        backlog = _backlogs.setdefault((xp, xp.accelerator(self._x)), Backlog())
-        verdict = _Verdict(self._name, xp.reshape(xp.differs(xp.untracked(self._x), self._copy), (1,)))
-        due = backlog.add(kind, verdict, at_once=self._kind is None or kind in _writers)
-        if not due:
+        xp, name, kind = self._xp, self._name, (self._name, self._kind)
+        differs = xp.differs(xp.untracked(self._x), self._copy)
+
+        def check() -> None:
+            if xp.to_numpy(differs):
+                raise LayoutError(
+                    f"An earlier call of {name} wrote to a copy of its distributed input, which its first calls had "
+                    "not, so the write was lost. Return the new value instead."
+                )
+
+        if (self._kind is not None and kind not in _writers and put_off(kind, check)) or not xp.to_numpy(differs):
             return False
-        *earlier, differs = xp.to_numpy(xp.concat([each.differs for each in due], 0)).tolist()
-        if any(earlier):
-            raise LayoutError(
-                f"An earlier call of {due[earlier.index(True)].name} wrote to a copy of its distributed input, which "
-                f"its first calls had not, so the write was lost. Return the new value instead. {LATE}"
-            )
-        if differs:
-            _writers.add(kind)
-        return bool(differs)
+        _writers.add(kind)
+        return True

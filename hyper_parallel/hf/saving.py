@@ -25,6 +25,7 @@ from hyper_parallel.hf.progress import progress
 from hyper_parallel.hf.weights import WRITER, gathered_lazily
 from hyper_parallel.launch.world import refreshed_transport
 from hyper_parallel.tensor import DTensor, Why, settled
+from hyper_parallel.tensor.backlog import read_backlog
 from hyper_parallel.training.checkpoint.errors import CheckpointError, together
 from hyper_parallel.training.checkpoint.state import entry_of
 from hyper_parallel.training.checkpoint.tensor_file import write_tensors
@@ -41,6 +42,7 @@ def save_pretrained(
 ) -> None:
     """Do what `native` does on one device. All ranks of the job call this together."""
     _check(options)
+    read_backlog()
     op, folder = f"save_pretrained to {save_directory}", Path(save_directory)
     given = options.pop("state_dict", None)
     saving = _Save(folder, model.state_dict() if given is None else given)

@@ -108,6 +108,8 @@ class DTensor:
                 f"Rank {process} cannot read the shard of rank {rank}, which is held elsewhere. "
                 "Call to_local() with no rank, or full_tensor() on all ranks."
             )
+        if self._storage is not None:
+            self._storage.is_exposed = True
         shard = borders.local_for_user(self, 0 if process is not None else layout.mesh.position(rank), sum_over)
         return xp.read_only(shard) if layout.pending else shard
 

@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 class Storage:
     """What a tensor shares with its views."""
 
-    __slots__ = ("__weakref__", "family", "planned", "version")
+    __slots__ = ("__weakref__", "family", "is_exposed", "planned", "version")
 
     def __init__(self, planned: "Planned | None" = None) -> None:
         self.version = 0
+        self.is_exposed = False  # whether the user has had a shard, and so can write without any counter noticing
         self.planned = planned  # of the model's tensor whose memory this is
         self.family: _Family | None = None
 

@@ -52,36 +52,44 @@ class Gloo(HostEngine):
 
     def reduce(
         self, collective: Collective, xp: Framework, dtype: DType, data: np.ndarray, post: Post, channel: Channel
-    ) -> np.ndarray:
+    ) -> Finish:
+        """The caller posts the terms, so the link has work while the background thread adds up earlier ones."""
         reduction, members, place = collective.reduction, len(post.group), post.group.index(post.rank)
         assert reduction is not None
         is_scattered = collective.kind == "reduce_scatter"
         result = np.empty(post.send_counts[place] if is_scattered else data.size, data.dtype)
         if is_scattered:
-            self._reduce(reduction, dtype, post, channel, _cut(data, post.send_counts), result)
-        elif members == 2 and data.nbytes <= SWAP_BYTES:
-            self._reduce(reduction, dtype, post, channel, [data, data], result)
-        else:
-            counts = even_counts(data.size, members)
-            slots = _cut(result, counts)
-            self._reduce(reduction, dtype, post, channel, _cut(data, counts), slots[place])
-            self._wait(self._swap(post, channel, [slots[place]] * members, slots))
-        return result
+            return self._reduce(reduction, dtype, post, _cut(data, post.send_counts), result)
+        if members == 2 and data.nbytes <= SWAP_BYTES:
+            return self._reduce(reduction, dtype, post, [data, data], result)
+        counts = even_counts(data.size, members)
+        slots = _cut(result, counts)
+        reduced = self._reduce(reduction, dtype, post, _cut(data, counts), slots[place])
 
-    def _reduce(
-        self, reduction: str, dtype: DType, post: Post, channel: Channel, parts: list[np.ndarray], out: np.ndarray
-    ) -> None:
+        def finish() -> np.ndarray:
+            self._wait(self._swap(post, channel, [reduced()] * members, slots))
+            return result
+
+        return finish
+
+    def _reduce(self, reduction: str, dtype: DType, post: Post, parts: list[np.ndarray], out: np.ndarray) -> Finish:
         """Send each member its part, and reduce this rank's into `out`, where the first term to come arrives."""
         group, place = post.group, post.group.index(post.rank)
         terms = [out, *(np.empty_like(out) for _ in group[2:])][: len(group) - 1]
         terms.insert(place, parts[place])
-        self._wait(self._swap(post, channel, parts, terms))
-        total = terms[0]
-        for term in terms[1:]:
-            self._combine(reduction, dtype, total, term, out)
-            total = out
-        if total is not out:
-            out[:] = total
+        requests = self._swap(post, Channel.CALLER, parts, terms)
+
+        def finish() -> np.ndarray:
+            self._wait(requests)
+            total = terms[0]
+            for term in terms[1:]:
+                self._combine(reduction, dtype, total, term, out)
+                total = out
+            if total is not out:
+                out[:] = total
+            return out
+
+        return finish
 
     def _swap(self, post: Post, channel: Channel, sends: list[np.ndarray], slots: list[np.ndarray]) -> list[Request]:
         """A peer sends once it hears of our receive, and that notice would queue behind a long message of ours, so

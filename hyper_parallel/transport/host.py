@@ -1,7 +1,7 @@
 """What the engines on host memory share: how their collectives go on while the caller computes.
 
 An exchange is one round of messages, which the caller posts and later waits for. A reduction has several rounds with
-arithmetic between them, so a started one is left to a background thread. That thread has a channel of its own, since
+arithmetic between them, so a background thread finishes a started one. That thread has a channel of its own, since
 the ranks agree on the order of what each thread does, but not on how the two interleave.
 """
 
@@ -48,8 +48,8 @@ class HostEngine(Engine):
     @abc.abstractmethod
     def reduce(
         self, collective: Collective, xp: Framework, dtype: DType, data: np.ndarray, post: Post, channel: Channel
-    ) -> np.ndarray:
-        """An all-reduce or a reduce-scatter, to its end."""
+    ) -> Finish:
+        """Begin an all-reduce or a reduce-scatter. What is left of it runs on the thread that `channel` belongs to."""
 
     def prepare_background(self, xp: Framework, dtype: DType, post: Post) -> bool:
         """Get ready for a reduction on the background thread, or say that it cannot run there."""
@@ -60,7 +60,7 @@ class HostEngine(Engine):
         if collective.reduction is None:
             result = self.exchange(collective.kind, data, post)()
         else:
-            result = self.reduce(collective, xp, dtype, data, post, Channel.CALLER)
+            result = self.reduce(collective, xp, dtype, data, post, Channel.CALLER)()
         return _like(result, xp, post.buffer, dtype)
 
     def start(self, collective: Collective, xp: Framework, post: Post) -> Handle[Array]:
@@ -71,8 +71,8 @@ class HostEngine(Engine):
         if collective.reduction is None:
             handle = self.background.attend(self.exchange(collective.kind, data, post))
         else:
-            arguments = collective, xp, dtype, data, post._replace(buffer=data), Channel.BACKGROUND
-            handle = self.background.submit(lambda: self.reduce(*arguments))
+            rest = self.reduce(collective, xp, dtype, data, post._replace(buffer=data), Channel.BACKGROUND)
+            handle = self.background.submit(rest)
         return handle.then(lambda result: _like(result, xp, post.buffer, dtype))
 
 

@@ -1,5 +1,6 @@
 """Collectives through MPI, on host memory."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -91,6 +92,11 @@ class Mpi(HostEngine):
         return finish
 
     def reduce(
+        self, collective: Collective, xp: Framework, dtype: DType, data: np.ndarray, post: Post, channel: Channel
+    ) -> Finish:
+        return functools.partial(self._reduce, collective, xp, dtype, data, post, channel)
+
+    def _reduce(
         self, collective: Collective, xp: Framework, dtype: DType, data: np.ndarray, post: Post, channel: Channel
     ) -> np.ndarray:
         reduction, group, to_all = collective.reduction, post.group, collective.kind == "all_reduce"

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +12,13 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import hyper_parallel as hp
+from hyper_parallel.tensor.gradients import buckets
+from hyper_parallel.transport.simulated import SimulatedTransport
 from tests.device.support import HAS_GPU, TAKES_ALL, assert_same, devices_of, thinned
 from tests.frameworks.torch.autograd import test_sparse
 from tests.frameworks.torch.test_transformers import MASK, PLANS, TOKENS, build
 from tests.ops.networks import test_expert_layer
+from tests.support.overlap import at_small_scale
 
 PLAN = {"0": hp.ColumnParallel("tp"), "3": hp.RowParallel("tp")}
 SHARDINGS = {
@@ -64,6 +68,17 @@ def test_steps_under_autocast(sharding, layout, device):
     model, plain = SHARDINGS[sharding](network(), layout, PLAN), network().to(device)
     expected = train(plain, sgd(plain), INPUTS.to(device), LABELS.to(device), torch.bfloat16)
     assert_same(train(model, sgd(model), *batch(layout), torch.bfloat16), expected, tolerance=5e-2)
+
+
+@at_small_scale()
+def test_gradients_travel_while_the_backward_pass_goes_on(layout, device):
+    plain = nn.Sequential(nn.Linear(4, 4), network()).to(device)
+    model = hp.shard_module(copy.deepcopy(plain), layout, {f"1.{name}": style for name, style in PLAN.items()})
+    expected = train(plain, sgd(plain), INPUTS.to(device), LABELS.to(device))
+    spy = mock.patch.object(SimulatedTransport, "start", autospec=True, side_effect=SimulatedTransport.start)
+    with mock.patch.object(buckets, "LEAST_BUCKET_BYTES", 40), spy as start:
+        assert_same(train(model, sgd(model), *batch(layout)), expected)
+    assert {call.args[1].axes for call in start.call_args_list} == {("dp",), ("tp",)}
 
 
 @pytest.mark.parametrize(("sharding", "autocast"), [("shard_module", torch.bfloat16), ("fully_shard", None)])

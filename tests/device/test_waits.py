@@ -9,7 +9,6 @@ from torch.nn import functional
 
 import hyper_parallel as hp
 from hyper_parallel.base import framework_named
-from hyper_parallel.dispatch import write_watch
 from hyper_parallel.dispatch.fallback import fall_back
 from hyper_parallel.tensor import backlog
 from hyper_parallel.tensor.gradients import agreement
@@ -26,8 +25,8 @@ DATA = torch.arange(12.0).view(4, 3)
 @pytest.fixture(autouse=True)
 def _short_backlogs(monkeypatch):
     monkeypatch.setattr(backlog, "FIRST_CHECKS", 1)
-    monkeypatch.setattr(write_watch, "_backlogs", {})
-    agreement._backlogs.clear()
+    backlog.read_backlog()
+    backlog._seen.clear()
 
 
 @pytest.fixture
@@ -137,6 +136,19 @@ def test_a_write_that_the_host_did_not_wait_for_raises_later(line, monkeypatch):
         fall_back("seldom_writing", silently_add, (x, amount), {})
     with pytest.raises(hp.LayoutError, match=r"earlier call of seldom_writing.*HYPER_PARALLEL_CHECK=1"):
         fall_back("seldom_writing", silently_add, (x, 0), {})
+
+
+def test_late_checks_are_read_before_a_save_and_at_exit(line, tmp_path, monkeypatch, capsys):
+    x, statuses = hp.distribute_tensor(DATA, line("x", None)), []
+    for amount in (0, 1):
+        fall_back("writing_last", silently_add, (x, amount), {})
+    with pytest.raises(hp.LayoutError, match="earlier call of writing_last"):
+        hp.save({"x": x}, tmp_path)
+    assert not list(tmp_path.iterdir())
+    fall_back("writing_last", silently_add, (x, 1), {})
+    monkeypatch.setattr(backlog.os, "_exit", statuses.append)
+    backlog._read_at_exit()
+    assert statuses == [1] and "earlier call of writing_last" in capsys.readouterr().err
 
 
 @torch.inference_mode()

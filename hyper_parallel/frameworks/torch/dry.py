@@ -82,6 +82,8 @@ class _ShapesOnly(private.DispatchMode):
             return NotImplemented
         traits, operands = _traits(func), tree.leaves((args, kwargs), torch.is_tensor)
         if func.namespace == "profiler" or _stays_on_meta(operands, kwargs):
+            metas = [_on_meta(x) if type(x) is Hollow else x for x in operands]
+            args, kwargs = tree.replace_leaves((args, dict(kwargs)), metas, torch.is_tensor)
             return func(*args, **kwargs)
         if traits.is_composite:  # inference mode skips the layer that takes these apart
             with self:
@@ -114,7 +116,7 @@ class _ShapesOnly(private.DispatchMode):
         """The operator's result, with an `_Output` for each tensor."""
         key = func, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype()
         if key not in self._outcomes:
-            metas = [Form.of(x).on(torch.UntypedStorage(0, device="meta")) for x in operands]
+            metas = list(map(_on_meta, operands))
             meta_args, meta_kwargs = tree.replace_leaves((args, dict(kwargs)), metas, torch.is_tensor)
             if any(argument.name == "device" and argument.kwarg_only for argument in private.schema_arguments(func)):
                 meta_kwargs.update(device=torch.device("meta"))
@@ -196,6 +198,10 @@ def _key(value: object) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.storage_offset(), value.dtype
     return tuple(map(_key, value)) if isinstance(value, (list, tuple)) else (type(value), value)
+
+
+def _on_meta(x: Tensor) -> Tensor:
+    return Form.of(x).on(torch.UntypedStorage(0, device="meta"))
 
 
 def _stays_on_meta(operands: list[Tensor], kwargs: dict[str, Any]) -> bool:

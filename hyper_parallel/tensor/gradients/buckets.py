@@ -146,15 +146,25 @@ def summed_axes(layout: Layout) -> tuple[Axis, ...]:
     return layout.mesh.other_axes((*layout.sharded_axes, *sums))
 
 
+@functools.lru_cache(maxsize=4096)
+def rounds_by_place(layout: Layout, axes: Axes) -> bool:
+    """Whether a tensor can make those that share its buffer round differently in the groups of a sum over `axes`.
+
+    An engine may add three or more terms in an order that depends on their place, which uneven shards shift.
+    """
+    return count(axes) > 2 and len(set(layout.local_sizes().tolist())) > 1
+
+
 def _buckets(xp: Framework, items: Sequence[Item], limit: int) -> list[tuple[tuple[Axis, ...], list[int]]]:
     """The items that can share a collective. Only what all ranks know decides this."""
     buckets: list[tuple[tuple[Axis, ...], list[int]]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
+    has_spared = any(layout.pending for _, layout in items)  # whose replicas must get the same bits in other groups
     for position, (grads, layout) in enumerate(items):
         axes, dtype = summed_axes(layout), xp.dtype(grads[0])
         if count(axes) == 1 or not hosted(layout.mesh):
             continue
-        key = layout.mesh, axes, dtype
+        key = layout.mesh, axes, dtype, layout.sharded_axes if has_spared and rounds_by_place(layout, axes) else ()
         nbytes = math.prod(layout.sizes) * dtype.itemsize // count(layout.sharded_axes)
         members, used = filling.get(key, ([], 0))
         if not members or used + nbytes > limit:

@@ -6,8 +6,9 @@ plans, and where those differ, as a branch on the rank can make them, all do wit
 
 import enum
 import heapq
+import itertools
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.tensor.communicate import hosted, share_checksums
 from hyper_parallel.tensor.gradients import buckets
 from hyper_parallel.tensor.gradients.placement import UNKNOWN, Stop, placed_sums
-from hyper_parallel.tensor.gradients.roles import Axes, Even, Mark, Product, Role, Sum
+from hyper_parallel.tensor.gradients.roles import Axes, Even, Gathered, Mark, Product, Role, Sum
 from hyper_parallel.tensor.gradients.schedule import UNPLANNED, Bucket, Leaf, Receiver, Schedule
 from hyper_parallel.tensor.replicas import before_gradients
 from hyper_parallel.tensor.strict import Why
@@ -34,7 +35,7 @@ class Kind(enum.Enum):
     OPAQUE = "code that may do anything, and communicate"
 
 
-Meaning = Kind | Mark | Product | Leaf
+Meaning = Kind | Mark | Product | Gathered | Leaf
 
 
 class Graph(NamedTuple):
@@ -88,7 +89,7 @@ def _in_order(graph: Graph) -> dict[Node, list[Node]]:
         if node not in feeds:
             feeds[node] = following = [each for each, _ in node.next_functions if each is not None]
             stack += following
-    unfed = Counter(each for following in feeds.values() for each in following)
+    unfed = Counter(itertools.chain.from_iterable(feeds.values()))
     ready = sorted((-graph.age(node), id(node), node) for node in feeds if node not in unfed)
     order = {}
     while ready:
@@ -113,6 +114,26 @@ class _Tensor:
 
     leaves: list[Leaf] = field(default_factory=list)
     origins: frozenset[int] = frozenset()
+
+
+class _Copies:
+    """The origins of the gradient of each gathered copy, which its node keeps apart from those of its other outputs."""
+
+    def __init__(self, meanings: Mapping[Node, Meaning], order: Mapping[Node, list[Node]], roots: set[Node]) -> None:
+        found = {node: each for node, each in meanings.items() if isinstance(each, Gathered) and node not in roots}
+        self.origins = {node: defaultdict[int, frozenset[int]](frozenset) for node in found}  # by output
+        self.behind = {each: (found[node], self.origins[node]) for node in found for each in order[node]}
+
+    def feed(self, consumer: Node, node: Node, given: frozenset[int]) -> None:
+        for each, output in consumer.next_functions:
+            if each == node:
+                self.origins[node][output] |= given
+
+    def origins_of(self, leaf: Meaning, node: Node) -> frozenset[int]:
+        """What a `node` that lies `behind` some copies passes on to this one's leaf."""
+        gathered, origins = self.behind[node]
+        output = gathered.outputs.get(id(leaf.shard)) if isinstance(leaf, Leaf) else None
+        return _UNKNOWN if output is None else origins[output]
 
 
 class _Survey:
@@ -141,8 +162,10 @@ class _Survey:
             origins[node] = origins.get(node, frozenset()) | seeds[role]
         is_shared = set(origins)  # the nodes that more than one edge feeds
         products: dict[Node, Product] = {}  # by their weights' nodes
+        meanings = {node: graph.meaning(node) for node in order}
+        copies = _Copies(meanings, order, is_shared)
         for node, following in order.items():
-            meaning, given = graph.meaning(node), origins[node]
+            meaning, given = meanings[node], origins[node]
             if isinstance(meaning, Leaf):
                 tensor = self.tensors.setdefault(meaning.owner, _Tensor())
                 tensor.leaves.append(meaning)
@@ -156,8 +179,12 @@ class _Survey:
             elif meaning is not Kind.KERNEL:
                 given = _UNKNOWN
             if meaning is not Kind.KERNEL and (following or isinstance(meaning, Leaf)):
-                self.events.append(meaning)
+                self.events.append(Kind.OPAQUE if isinstance(meaning, Gathered) else meaning)
             for each in following:
+                if each in copies.origins:
+                    copies.feed(node, each, given)
+                elif node in copies.behind:
+                    given = copies.origins_of(meanings[each], node)
                 if each in origins:
                     is_shared.add(each)
                     origins[each] |= given

@@ -6,8 +6,10 @@ replicas, so its backward leaves equal terms equal.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from hyper_parallel.base import Array
 from hyper_parallel.layout import Axis, DeviceMesh, Layout
 from hyper_parallel.plan.planner import Plan, plan_move
 
@@ -35,8 +37,7 @@ class Sum(NamedTuple):
         return self.terms.mesh
 
     def plan(self, spared: Axes) -> Plan:
-        left = [item for item in self.terms.pending if item[0] not in spared]
-        return plan_move(self.terms.with_pending(left) if spared else self.terms, self.result)
+        return plan_move(_without_pending(self.terms, spared) if spared else self.terms, self.result)
 
 
 class EarlySum(NamedTuple):
@@ -54,8 +55,17 @@ class EarlySum(NamedTuple):
         return real_axes(self.layout.replicated_axes)
 
     def plan(self, summed: Axes) -> Plan:
-        settled = self.layout.with_pending(())
-        return plan_move(settled.with_pending((axis, "sum") for axis in summed), settled)
+        return plan_move(_summing(self.layout, summed), _summing(self.layout, ()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_pending(layout: Layout, axes: Axes) -> Layout:
+    return layout.with_pending(item for item in layout.pending if item[0] not in axes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _summing(layout: Layout, axes: Axes) -> Layout:
+    return layout.with_pending((axis, "sum") for axis in axes)
 
 
 Role = Even | Sum | EarlySum
@@ -72,6 +82,16 @@ class Mark:
 
 class Product:
     """Stands for the node of a product with a weight, its second input, whose gradient can be computed later."""
+
+
+class Gathered:
+    """Stands for the node whose outputs are gathered copies of leaves, which it reaches through one more node.
+
+    Each output's gradient is summed along axes that split its leaf, so along the others equal terms stay equal.
+    """
+
+    def __init__(self, shards: Sequence[Array]) -> None:
+        self.outputs = {id(shard): number for number, shard in enumerate(shards)}
 
 
 def real_axes(axes: Axes) -> Axes:

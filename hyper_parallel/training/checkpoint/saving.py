@@ -13,6 +13,7 @@ from hyper_parallel.base.tree import Json, JsonObject
 from hyper_parallel.dispatch import is_tensor
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.tensor import DTensor, Operand, Why, hosted, settled
+from hyper_parallel.tensor.backlog import read_backlog
 from hyper_parallel.training.checkpoint import state as states
 from hyper_parallel.training.checkpoint.boxes import Box, box_from_json, box_size
 from hyper_parallel.training.checkpoint.errors import CheckpointError, together
@@ -43,6 +44,7 @@ def save(state_dict: State, folder: str | os.PathLike[str], *, wait: bool = True
             error is then raised by its ``wait()``, the next save or a load of the folder, or else fails the exit.
     """
     finish_saves()
+    read_backlog()
     saving = _Save(state_dict, Path(folder).absolute(), wait)
     try:
         plan = saving.plan(together(_OP, saving.offer))

@@ -10,7 +10,8 @@ from hyper_parallel.base import Array, DType, Framework, Piece
 from hyper_parallel.layout import Axis, Layout, Split
 from hyper_parallel.plan.planner import plan_move
 from hyper_parallel.tensor import Why, hosted
-from hyper_parallel.tensor.moves.move import start_move
+from hyper_parallel.tensor.gradients.buckets import rounds_by_place
+from hyper_parallel.tensor.moves.move import move, start_move
 from hyper_parallel.training.fully_shard.precision import Types
 from hyper_parallel.transport.handle import Handle
 
@@ -30,6 +31,8 @@ class Bundle:
         self.gathered = [layout.without(axes) for layout in layouts]
         self.nbytes = sum(int(each.local_sizes().max()) for each in self.gathered) * types.gathered.itemsize
         is_packed = len(layouts) > 1 and bool(axes)  # a single tensor needs no copy
+        # Whether replicas along other axes get the same bits from equal terms.
+        self.rounds_alike = not (is_packed and any(rounds_by_place(each, axes) for each in self.gathered))
         source = self._flat() if is_packed else layouts[0]
         target = source.without(axes)
         self._gather = plan_move(source, target)
@@ -74,6 +77,12 @@ class Bundle:
                 xp.write(results[member], piece.where, xp.reshape(xp.read(buffer, span), piece.shape))
             by_rank.append(results)
         return list(map(list, zip(*by_rank)))
+
+    def differs(self, xp: Framework, member: int, shards: list[Array], gathered: list[Array], why: Why) -> list[Array]:
+        """For each of a member's shards that has values, whether its part of the `gathered` ones has others."""
+        parts = move(xp, gathered, plan_move(self.gathered[member], self.layouts[member]), why, own=False)
+        pairs = zip(parts, _converted(xp, shards, self.types.gathered))
+        return [xp.differs(part, shard) for part, shard in pairs if all(shard.shape) and xp.has_values(shard)]
 
     def start_scatter(self, xp: Framework, terms: Shards, why: Why) -> Handle[Shards]:
         """The adjoint of the gather: each rank's part of the sum of `terms` over the axes."""

@@ -19,8 +19,10 @@ from hyper_parallel.base.modules import Modules, Slot
 from hyper_parallel.dispatch import resting
 from hyper_parallel.layout import Axis, count
 from hyper_parallel.tensor import DTensor, Why, spec_of, storage_of
+from hyper_parallel.tensor.backlog import put_off
 from hyper_parallel.tensor.gradients.buckets import BUCKET_BYTES
 from hyper_parallel.tensor.gradients.passes import running_pass
+from hyper_parallel.tensor.gradients.roles import Gathered
 from hyper_parallel.tensor.trace import traced_from_here
 from hyper_parallel.training.fully_shard.bundles import Bundle, Shards, bundle_of, can_bundle
 from hyper_parallel.training.fully_shard.precision import Types
@@ -121,6 +123,31 @@ class Gathering:
         for other in others:
             if self._arriving is None and other._stamp == self._stamp == self._stamp_now():
                 self._arriving, self._node, other._arriving, other._node = other._arriving, other._node, None, None
+                if self._arriving is not None and any(storage.is_exposed for storage in self.storages):
+                    self._arriving = self._arriving.then(self._checked)
+
+    def _checked(self, gathered: Shards) -> Shards:
+        """No counter sees a write through NumPy or a shard's `.data`, and only the rank that made it can tell."""
+        xp, paths = self.xp, [slot.path for slot in self.slots]
+        verdicts = [
+            (member, differs)
+            for member, storage in enumerate(self.storages)
+            if storage.is_exposed
+            for differs in self._bundle.differs(xp, member, self._memory[member], gathered[member], _AHEAD)
+        ]
+
+        def check() -> None:
+            for member, differs in verdicts:
+                if xp.to_numpy(differs):
+                    raise LayoutError(
+                        f"The local shard of the parameter {paths[member]} was written through .data or NumPy after "
+                        "its gather had begun, so its layer would use the old values. Write to the parameter or to "
+                        "its own .data, on all ranks."
+                    )
+
+        if xp.accelerator(self._memory[0][0]) is None or not put_off(self._bundle, check):
+            check()
+        return gathered
 
     def kept(self, gathered: Shards) -> "Gathering":
         """A twin that holds on to what `gather` gave, for another gathering to take over."""
@@ -164,7 +191,10 @@ class Gathering:
                     ending.callback(sums.wait)  # the pass may raise before it gets to the other node
                 return [xp.full((1,), 0, like)]
 
-            return _by_member(xp.autograd_node(lambda _: gathered, traced_from_here(backward), [node.token]), bundle)
+            copies = xp.autograd_node(lambda _: gathered, traced_from_here(backward), [node.token])
+            if bundle.rounds_alike:
+                xp.label_node(copies[0], Gathered(_flat(self.shards)))
+            return _by_member(copies, bundle)
 
     def is_current(self) -> bool:
         """Whether each parameter is at rest, with the shards that it had."""

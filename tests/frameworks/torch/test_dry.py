@@ -113,3 +113,12 @@ def test_a_mistake_in_shapes_is_not_blamed_on_the_data():
     with pytest.raises(RuntimeError, match="broadcast") as raised:
         run(lambda x: x.to_local()[torch.arange(2), torch.arange(3)])
     assert not isinstance(raised.value, hp.DataDependentError)
+
+
+def test_a_tensor_on_the_meta_device_takes_a_hollow_operand():
+    def step(_):
+        found.extend([torch.empty(3, device="meta").copy_(torch.ones(3)), torch.ones(3).to("meta")])
+
+    found = []
+    hp.dry_run(lambda mesh: mesh, step, {"dp": 2})
+    assert found and all(x.is_meta and x.shape == (3,) for x in found)

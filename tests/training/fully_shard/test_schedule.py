@@ -204,6 +204,18 @@ def test_reentrant_recomputation_gathers_ahead_too(spoiler):
     assert seen == [1, 1]
 
 
+@pytest.mark.parametrize("options", [{}, {"param_dtype": "bfloat16"}])
+def test_a_write_that_no_counter_sees_raises_if_the_gather_has_begun(options):
+    def scale(factor):
+        return lambda job, _: job.layers[1].weight.to_local(0).data.mul_(factor) is None or None
+
+    job = Job("torch", PAIR, **options)
+    for _ in range(2):
+        job.step([0, scale(1), 1, 2, 3])
+    with pytest.raises(hp.LayoutError, match=r"weight was written through \.data or NumPy"):
+        job.step([0, scale(2), 1, 2, 3])
+
+
 def test_a_kept_layer_follows_a_write_that_autograd_does_not_see():
     def run(job):
         x = job.x.detach().requires_grad_()

@@ -116,6 +116,22 @@ def test_overlap_changes_no_bit_and_the_simulator_catches_a_wait_that_is_removed
 
 
 @at_small_scale()
+def test_fully_sharded_norms_and_biases_are_not_summed_over_the_tensor_parallel_axis():
+    model, ids = spread()
+    for unused in model.unused.get_parameters():
+        unused.requires_grad = False
+    hp.fully_shard(model, ids.device_mesh, "dp")
+    with hp.trace() as traced:
+        found = once(model, ids)
+    assert not [each for each in traced.collectives if each.reason == "the gradients of replicas are summed"]
+    reference, ids = plain()
+    for unused in reference.unused.get_parameters():
+        unused.requires_grad = False
+    for grad, wanted in zip(found, once(reference, ids), strict=True):
+        np.testing.assert_allclose(to_numpy(grad), to_numpy(wanted), rtol=1e-3, atol=1e-4)
+
+
+@at_small_scale()
 @pytest.mark.parametrize(("program", "passes"), [(once, 1), (deferring, 2)])
 def test_the_tensor_parallel_axis_carries_the_bytes_of_megatron(program, passes):
     model, ids = spread()

@@ -97,11 +97,11 @@ def test_any_other_use_of_the_weight_is_all_reduced():
 
 @everywhere
 def test_gradients_that_are_views_of_one_tensor_are_scaled_once_each():
-    def program(rows, first, second, third):
-        ((first * 2)[None] + second[None] + third[None]).square().sum().backward()
-        (rows.sum() * ((first * 2)[None] + second[None]).square().sum()).backward()
+    def program(rows, first, second, third, fourth):
+        (first[None] + second[None]).square().sum().backward()
+        (rows @ ((third * 2)[None] + fourth[None]).mT).square().sum().backward()  # a bucket starts before the end
 
-    plain = [randn(3, 40), *(randn(4, 40, seed=seed).requires_grad_() for seed in (1, 2, 3))]
+    plain = [randn(3, 40), *(randn(4, 40, seed=seed).requires_grad_() for seed in (1, 2, 3, 4))]
     spread = [hp.distribute_tensor(x, L(None if x.requires_grad else "dp", None)) for x in plain]
     program(*plain), program(*spread)
     assert_close([whole(x.grad) for x in spread[1:]], [x.grad for x in plain[1:]])
@@ -369,6 +369,17 @@ def test_the_tensor_parallel_axis_carries_the_bytes_of_megatron(program):
         record.bytes for record in over_tp if record.reason.startswith(("a replicated", "backward", "the"))
     ]
     assert backward_sums == [2 * 3 * 8 * 8] * 6 * (3 if program is deferring else 1)
+
+
+@at_small_scale()
+@pytest.mark.parametrize("program", [backward, deferring, recomputing(False), sharing_a_block])
+def test_fully_sharded_norms_and_biases_are_not_summed_over_the_tensor_parallel_axis(program):
+    plain, (_, ids) = models()
+    model = hp.fully_shard(hp.shard_module(copy.deepcopy(plain[0]), L.mesh, PLAN), L.mesh, "dp")
+    with hp.trace() as traced:
+        found = gradients(program, model, ids)
+    assert_close(found, gradients(program, *plain))
+    assert not [record for record in traced.collectives if record.reason == "the gradients of replicas are summed"]
 
 
 @at_small_scale()
