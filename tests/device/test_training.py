@@ -72,8 +72,8 @@ def test_steps_under_autocast(sharding, layout, device):
 
 @at_small_scale()
 def test_gradients_travel_while_the_backward_pass_goes_on(layout, device):
-    plain = nn.Sequential(nn.Linear(4, 4), network()).to(device)
-    model = hp.shard_module(copy.deepcopy(plain), layout, {f"1.{name}": style for name, style in PLAN.items()})
+    plain = nn.Sequential(nn.Linear(4, 32), nn.Linear(32, 4), network()).to(device)
+    model = hp.shard_module(copy.deepcopy(plain), layout, {f"2.{name}": style for name, style in PLAN.items()})
     expected = train(plain, sgd(plain), INPUTS.to(device), LABELS.to(device))
     spy = mock.patch.object(SimulatedTransport, "start", autospec=True, side_effect=SimulatedTransport.start)
     with mock.patch.object(buckets, "LEAST_BUCKET_BYTES", 40), spy as start:
