@@ -18,9 +18,9 @@ import hyper_parallel as hp
 
 def mesh_sizes(text):
     """``dp=2,tp=2`` as a dict."""
-    parts = [re.fullmatch(r"(dp|tp|ep)=([1-9]\d*)", part) for part in text.replace(" ", "").split(",")]
+    parts = [re.fullmatch(r"(dp|sp|tp|ep)=([1-9]\d*)", part) for part in text.replace(" ", "").split(",")]
     if not all(parts) or len({part[1] for part in parts}) < len(parts):
-        raise argparse.ArgumentTypeError(f"{text!r} is no mesh of the axes dp, tp and ep, such as dp=2,tp=2")
+        raise argparse.ArgumentTypeError(f"{text!r} is no mesh of the axes dp, sp, tp and ep, such as dp=2,tp=2")
     return {part[1]: int(part[2]) for part in parts}
 
 
@@ -34,7 +34,7 @@ def arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", nargs="?", type=Path, default=Path(__file__).with_name("corpus.txt"))
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model's name or folder")
-    parser.add_argument("--mesh", type=mesh_sizes, default="dp=1", help="such as tp=2, dp=2,tp=2 or ep=4")
+    parser.add_argument("--mesh", type=mesh_sizes, default="dp=1", help="such as tp=2, dp=2,tp=2, sp=2 or ep=4")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train adapters of this rank, not the weights")
     parser.add_argument("--output", default="finetuned", metavar="FOLDER", help="default: %(default)s")
     parser.add_argument("--steps", type=positive, default=20)
@@ -71,8 +71,8 @@ def sharded_model(options):
     """Each rank reads only its own slices of the weights."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     mesh = hp.init_device_mesh(device, tuple(options.mesh.values()), mesh_dim_names=tuple(options.mesh))
-    tp, ep, dp = (axis if axis in options.mesh else None for axis in ("tp", "ep", "dp"))
-    model = hp.hf.from_pretrained(options.model, mesh, tp=tp, ep=ep, fully_shard=dp, dtype=torch.float32)
+    tp, ep, sp, dp = (axis if axis in options.mesh else None for axis in ("tp", "ep", "sp", "dp"))
+    model = hp.hf.from_pretrained(options.model, mesh, tp=tp, ep=ep, sp=sp, fully_shard=dp, dtype=torch.float32)
     if options.lora:
         import peft
 

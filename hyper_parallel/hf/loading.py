@@ -39,6 +39,7 @@ def from_pretrained(
     *,
     tp: str | None = None,
     ep: str | None = None,
+    sp: str | None = None,
     fully_shard: Axes = None,
     plan: Plan | None = None,
     model_class: Any = AutoModelForCausalLM,
@@ -51,8 +52,9 @@ def from_pretrained(
     Args:
         tp: the mesh axis for tensor parallelism, as for `hp.hf.plan`.
         ep: the mesh axis over which experts are split.
+        sp: the mesh axis that splits the sequence.
         fully_shard: the axis for `hp.fully_shard`, which also gets `param_dtype` and `reduce_dtype`.
-        plan: a plan to use in place of the one that `tp` and `ep` would give.
+        plan: a plan to use in place of the one that `tp`, `ep` and `sp` would give.
         model_class: whose ``from_pretrained`` builds the model. It gets `kwargs`, such as ``dtype``, ``revision``,
             ``attn_implementation`` and fields of the config.
     """
@@ -63,16 +65,16 @@ def from_pretrained(
         raise LayoutError(
             f"{min(precision)} is an option of fully_shard=, which is None. Name its axis, or use dtype=."
         )
-    if plan is not None and (tp or ep):
-        raise LayoutError("plan= takes the place of tp= and ep=. Pass either the plan or the axes.")
-    for axes in filter(None, (tp, ep, fully_shard)):
+    if plan is not None and (tp or ep or sp):
+        raise LayoutError("plan= takes the place of tp=, ep= and sp=. Pass either the plan or the axes.")
+    for axes in filter(None, (tp, ep, sp, fully_shard)):
         mesh.axes_named(axes)  # raises before anything is downloaded
 
     loaded = _with_lazy_weights(op, model_class, name_or_folder, kwargs)
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
     weights = _take_weights(model)
     if plan is None:
-        plan = plans.plan(model, tp=tp, ep=ep) if tp or ep or isinstance(model, PreTrainedModel) else {}
+        plan = plans.plan(model, tp=tp, ep=ep, sp=sp) if tp or ep or sp or isinstance(model, PreTrainedModel) else {}
     if fully_shard is None:
         shard_module(model, mesh, plan, initialize=False)
     else:

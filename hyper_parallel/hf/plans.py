@@ -22,7 +22,7 @@ from hyper_parallel.hf.declared import (
     siblings,
 )
 from hyper_parallel.hf.experts import RoutedExperts, is_experts
-from hyper_parallel.hf.styles import GatheredColumns, KeyHeads, OutputHeads, QueryHeads
+from hyper_parallel.hf.styles import GatheredColumns, KeyHeads, OutputHeads, QueryHeads, SplitSequence
 from hyper_parallel.layout import Blocked, WrittenEntry
 from hyper_parallel.training.plans.resolve import PlanEntry
 from hyper_parallel.training.plans.styles import ColumnParallel, RowParallel, Style, VocabParallel
@@ -32,7 +32,9 @@ Axes = str | tuple[str, ...]
 """The name of a mesh axis, or several that act as one."""
 
 
-def plan(model: nn.Module, *, tp: Axes | None = None, ep: Axes | None = None) -> dict[str, PlanEntry]:
+def plan(
+    model: nn.Module, *, tp: Axes | None = None, ep: Axes | None = None, sp: Axes | None = None
+) -> dict[str, PlanEntry]:
     """A plan for `hp.shard_module` or `hp.fully_shard`, from those that the model declares. It changes nothing.
 
     It names layers as the model does without PEFT, and fits the model with and without it.
@@ -41,12 +43,15 @@ def plan(model: nn.Module, *, tp: Axes | None = None, ep: Axes | None = None) ->
         model: a model of `transformers`, or of PEFT around one. It may be on the meta device.
         tp: the mesh axis that splits attention heads, MLPs, the inside of each expert, and the vocabulary.
         ep: the mesh axis that splits routed experts. If it is `tp` too, each expert stays whole.
+        sp: the mesh axis that splits the sequence, from the tokens to the loss.
     """
-    for name, axes in (("tp", tp), ("ep", ep)):
+    for name, axes in (("tp", tp), ("ep", ep), ("sp", sp)):
         if axes is not None and not (_names(axes) and all(isinstance(axis, str) for axis in _names(axes))):
             raise TypeError(
                 f'hp.hf.plan takes the name of a mesh axis, as in {name}="{name}", but got {name}={axes!r}.'
             )
+    if _overlap(tp, sp):
+        raise LayoutError(f"tp={tp!r} and sp={sp!r} share an axis, which cannot split both heads and tokens. Use two.")
     layers = _unwrapped(model)
     within_experts = None if _overlap(tp, ep) else tp
     experts = [path for path, layer in layers.items() if is_experts(layer)]
@@ -63,6 +68,9 @@ def plan(model: nn.Module, *, tp: Axes | None = None, ep: Axes | None = None) ->
     entries |= _parameter_entries(layers, roles, stacked, tp, ep)
     if tp:
         entries |= _layer_styles(layers, roles, tp) | _vocabulary_styles(layers, roles, tp)
+    if sp:  # a wrapper may call the model's forward itself, and a head may call past its base model
+        entrances = layers[""].base_model, layers[""].get_decoder()
+        entries |= {path: SplitSequence(sp) for path, layer in layers.items() if layer in entrances}
     return _with_wildcards(entries, layers)
 
 
@@ -70,8 +78,8 @@ def _names(axes: Axes | None) -> tuple[str, ...]:
     return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
 
 
-def _overlap(tp: Axes | None, ep: Axes | None) -> bool:
-    return bool(set(_names(tp)) & set(_names(ep)))
+def _overlap(first: Axes | None, second: Axes | None) -> bool:
+    return bool(set(_names(first)) & set(_names(second)))
 
 
 def _unwrapped(model: nn.Module) -> Layers:

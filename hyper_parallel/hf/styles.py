@@ -7,8 +7,47 @@ from torch import Tensor, nn
 
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.layout import Axis, Blocked, DeviceMesh, Factor, Split, WrittenEntry, count, entry_of
-from hyper_parallel.tensor import Operand, Why, is_dtensor, moved
-from hyper_parallel.training.plans.styles import ColumnParallel, MatrixStyle, RowParallel, Setup
+from hyper_parallel.tensor import Operand, Why, is_dtensor, moved, replicated
+from hyper_parallel.training.plans.styles import ColumnParallel, Entries, MatrixStyle, RowParallel, Setup, Style
+
+
+@dataclass(frozen=True)
+class SplitSequence(Style):
+    """Splits the tokens that enter a model along their sequence. Their rows stay as they are split."""
+
+    axis: str | tuple[str, ...]
+
+    def entries(self, path: str, module: nn.Module, parameters: dict[str, Tensor], mesh: DeviceMesh) -> Entries:
+        return {}
+
+    def setups(self, path: str, mesh: DeviceMesh) -> list[Setup]:
+        return [_SequenceHook(mesh, mesh.axes_named(self.axis), path).install]
+
+
+@dataclass(frozen=True)
+class _SequenceHook:
+    mesh: DeviceMesh
+    axes: tuple[Axis, ...]
+    path: str
+
+    def install(self, model: nn.Module) -> None:
+        model.register_forward_pre_hook(self, with_kwargs=True)
+
+    def __call__(self, model: nn.Module, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
+        named = {name: self._split(kwargs[name]) for name in ("input_ids", "inputs_embeds") if name in kwargs}
+        return (*map(self._split, args[:1]), *args[1:]), kwargs | named
+
+    def _split(self, tokens: Operand | None) -> Operand | None:
+        """A single token, as in decoding, goes to all ranks, so that each can attend to its part of the cache."""
+        if not isinstance(tokens, Tensor) or tokens.ndim < 2:
+            return tokens
+        tokens = tokens if is_dtensor(tokens) else replicated(tokens, self.mesh, self.path)
+        if set(self.axes) <= set(tokens.layout.splits[1].axes) and tokens.shape[1] > 1:
+            return tokens
+        layout = tokens.layout.without(self.axes)
+        if tokens.shape[1] > 1:
+            layout = layout.with_dims({1: layout.splits[1].subdivided(self.axes)})
+        return moved(tokens, layout, Why(self.path, "the plan splits the sequence", asked=True))
 
 
 class GatheredColumns(ColumnParallel):

@@ -38,13 +38,13 @@ class Workload:
         if self.recompute:  # later releases have the first name
             enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
             enable({"use_reentrant": False})
-        shard_module(model, mesh, plan(model, **{axis: axis for axis in _among(mesh, "tp", "ep")}))
+        shard_module(model, mesh, plan(model, **{axis: axis for axis in _among(mesh, "tp", "ep", "sp")}))
         if self.fully_shard and _among(mesh, "dp"):
             fully_shard(model, mesh, axis="dp")
         return model, None if self.inference else torch.optim.AdamW(model.parameters()), mesh
 
     def step(self, model: PreTrainedModel, optimizer: torch.optim.Optimizer | None, mesh: DeviceMesh) -> None:
-        layout = Layout.from_device_mesh(mesh)(_among(mesh, "dp", "ep"), _among(mesh, "sp"))
+        layout = Layout.from_device_mesh(mesh)(_among(mesh, "dp", "ep"), None)
         tokens = zeros((self.batch, self.seq), layout, dtype="int64", framework="torch")
         if optimizer is None:
             with torch.no_grad():  # fill the key-value cache, and give the logits of the next token

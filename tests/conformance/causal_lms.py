@@ -1,6 +1,6 @@
 """Loads every causal language model of transformers that declares a plan onto a mesh, and compares it with one device.
 
-    python -m tests.conformance.causal_lms [--derived] [PATTERN ...]
+    python -m tests.conformance.causal_lms [--derived] [--sp N] [PATTERN ...]
 
 It exits with 1 if any model is wrong, or if fewer than 95% are right with no fallback.
 """
@@ -101,7 +101,7 @@ def compare(found, expected, tolerance=1e-3):
 
 
 def check(kind, folder, mesh=None):
-    """Batch rows and routed experts are split over the mesh's "dp", and layers over its "tp"."""
+    """Batch rows and routed experts are split over the mesh's "dp", layers over its "tp", and tokens over any "sp"."""
     mesh = mesh or hp.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     source, saved, step = Path(folder, kind), Path(folder, f"{kind}-saved"), "load"
     try:
@@ -113,7 +113,8 @@ def check(kind, folder, mesh=None):
     has_experts = any(hasattr(layer, "is_transposed") for layer in plain.modules())
     try:
         with hp.trace() as trace:
-            model = hp.hf.from_pretrained(source, mesh, tp="tp", ep="dp" if has_experts else None)
+            sp = "sp" if "sp" in mesh.mesh_dim_names else None
+            model = hp.hf.from_pretrained(source, mesh, tp="tp", ep="dp" if has_experts else None, sp=sp)
             if not any(x.layout.sharded_axes for name, x in model.named_parameters() if re.search(r"\.\d+\.", name)):
                 raise ValueError("the plan splits nothing in any block")
             rows = hp.Layout.from_device_mesh(mesh)("dp", None)
@@ -158,7 +159,9 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", default=["*"], help="model types to run, such as 'qwen*'")
     parser.add_argument("--derived", action="store_true", help="run the models that declare no plan instead")
+    parser.add_argument("--sp", type=int, metavar="N", help="also split the sequence over so many ranks")
     options = parser.parse_args(arguments)
+    mesh = options.sp and hp.init_device_mesh("cpu", (2, options.sp, 2), mesh_dim_names=("dp", "sp", "tp"))
     outcomes = []
     with quiet():
         named = [kind for kind in model_types() if any(fnmatch.fnmatch(kind, each) for each in options.patterns)]
@@ -167,7 +170,7 @@ def main(arguments=None):
             parser.error(f"no model of this kind matches {' '.join(options.patterns)}")
         for kind in kinds:
             with tempfile.TemporaryDirectory() as folder:
-                outcomes.append(outcome := check(kind, folder))
+                outcomes.append(outcome := check(kind, folder, mesh))
             if not outcome.passes:
                 reason = outcome.reason or f"used the fallback for {', '.join(sorted(outcome.fallbacks))}"
                 print(f"{outcome.verdict:8}{kind}: {reason}", flush=True)

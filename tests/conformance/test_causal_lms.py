@@ -21,6 +21,11 @@ def test_a_sample_of_the_models_matches_one_device(tmp_path):
     assert outcomes == [Outcome(each.name) for each in outcomes] != []
 
 
+def test_a_model_with_experts_and_a_split_sequence(tmp_path):
+    mesh = hp.init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=("dp", "sp", "tp"))
+    assert check("mixtral", tmp_path, mesh) == Outcome("mixtral")
+
+
 @RANKS.test_each(["qwen3 1 2", "mixtral 2 1"])
 def test_on_real_processes(case):
     kind, dp, tp = case.split()

@@ -9,9 +9,11 @@ from hyper_parallel.frameworks.torch.autograd.sparse_lookups import add_sparse_l
 from hyper_parallel.frameworks.torch.autograd.threads import follow_backward_threads
 from hyper_parallel.frameworks.torch.compiler import exempt_from_compilation
 from hyper_parallel.frameworks.torch.defaults import add_default_adapters
+from hyper_parallel.frameworks.torch.flex import intercept_flex_attention
 from hyper_parallel.frameworks.torch.matrix_optimizers import intercept_matrix_optimizers
 from hyper_parallel.frameworks.torch.methods import add_direct_methods
 from hyper_parallel.frameworks.torch.pretrained import intercept_pretrained_models
+from hyper_parallel.frameworks.torch.pretrained_masks import intercept_pretrained_masks
 from hyper_parallel.frameworks.torch.private import is_profiling
 from hyper_parallel.frameworks.torch.swapping import intercept_swaps
 from hyper_parallel.frameworks.torch.sync_batch_norm import intercept_sync_batch_norm
@@ -26,6 +28,8 @@ add_direct_methods()
 intercept_functions()
 intercept_sync_batch_norm()
 intercept_pretrained_models()
+intercept_pretrained_masks()
+intercept_flex_attention()
 intercept_swaps()
 intercept_matrix_optimizers()
 follow_backward_threads()

@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from types import CodeType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import IO, Any, TypeAlias
 
 import torch
@@ -572,3 +572,35 @@ def has_plain_state(module: nn.Module) -> bool:
     return not any(getattr(module, hooks) for hooks in _STATE_HOOKS) and all(
         name not in vars(module) and getattr(type(module), name) is getattr(nn.Module, name) for name in _STATE_METHODS
     )
+
+
+def divert(function: FunctionType, replacement: Kernel) -> None:
+    """Have `function` call ``replacement(native, ...)``, under any name that it has been imported by already.
+
+    This is for one that asks no `__torch_function__`. Its code is swapped, and finds the rest among its own globals.
+    """
+    native = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    native.__kwdefaults__, name = function.__kwdefaults__, function.__name__
+    function.__globals__.update({f"_native_{name}": native, f"_distributed_{name}": replacement})
+    source = f"lambda *args, **kwargs: _distributed_{name}(_native_{name}, *args, **kwargs)"
+    function.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    function.__code__ = eval(compile(source, function.__code__.co_filename, "eval")).__code__.replace(co_name=name)
+    function.__defaults__ = function.__kwdefaults__ = None
+
+
+# Masks of transformers. They are here and not in hf/, since a program that writes its own plan never imports that.
+
+
+def pass_on_mask_lengths(masking: ModuleType, mark: Callable[[int, Tensor], int]) -> bool:
+    """Have mask makers get ``mark(q_length, inputs_embeds)`` as their `q_length`. False if this release cannot."""
+    native = getattr(masking, "_preprocess_mask_arguments", None)
+    if native is None or "q_length" not in inspect.signature(masking.sdpa_mask).parameters:
+        return False
+
+    @functools.wraps(native)
+    def preprocess(config: object, inputs_embeds: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        is_done, mask, packing, length, *others = native(config, inputs_embeds, *args, **kwargs)
+        return is_done, mask, packing, length if is_done else mark(length, inputs_embeds), *others
+
+    masking._preprocess_mask_arguments = preprocess  # type: ignore[attr-defined]
+    return True

@@ -19,6 +19,9 @@ from hyper_parallel.ops.creation.random import generator_of, next_key, noise_of
 from hyper_parallel.ops.shaping import views
 from hyper_parallel.tensor import DTensor, Operand, Why, is_strict, moved, refuse, replicated, wrap
 
+MOST_MASKED = 4096**2
+"""The scores of one head up to which whole keys take a mask, and so the framework's own kernel, rather than blocks."""
+
 _NAME = attention.op_name
 _AS_QUERY = Why(_NAME, "the result of attention is sharded by sequence as its query")
 _SPLIT_KEYS = Why(_NAME, "attention needs every query to meet the keys of other ranks")
@@ -28,12 +31,15 @@ def attend(query: Operand, key: Operand, value: Operand, *arguments: Any) -> Ope
     """`attention`. A query that is sharded by sequence gets its result sharded so too, for the layers that follow."""
     mask, is_causal, scale, grouped, *biases = arguments
     masks = [each for each in (mask, *biases) if each is not None]
-    if has_split_keys(key) and fits_blocks([query, key, value, *masks], grouped):
+    if has_split_sequence(key) and fits_blocks([query, key, value, *masks], grouped):
 
         def on_whole_keys(*operands: DTensor) -> DTensor:
             return attention(*operands[:3], *tree.replace_leaves(arguments, operands[3:], is_tensor))
 
         return attend_by_blocks([query, key, value, *masks], CAUSAL if is_causal else ALL, scale, 0.0, on_whole_keys)
+    needs_mask = is_causal and has_split_sequence(query) and query.shape[-2] * key.shape[-2] > MOST_MASKED
+    if needs_mask and fits_blocks([query, key, value, *masks], grouped):
+        return attend_by_blocks([query, key, value, *masks], CAUSAL, scale)
     result = attention(query, key, value, *arguments)
     if not isinstance(query, DTensor):
         return result
@@ -43,8 +49,8 @@ def attend(query: Operand, key: Operand, value: Operand, *arguments: Any) -> Ope
     return moved(result, Layout.of(given.layout.mesh, (*given.splits[:-1], Split.whole(found.shape[-1]))), _AS_QUERY)
 
 
-def has_split_keys(key: Operand) -> bool:
-    return isinstance(key, DTensor) and key.spec.ndim > 1 and count(key.spec.splits[-2].axes) > 1
+def has_split_sequence(x: Operand) -> bool:
+    return isinstance(x, DTensor) and x.spec.ndim > 1 and count(x.spec.splits[-2].axes) > 1
 
 
 def fits_blocks(operands: Sequence[Operand], grouped: bool) -> bool:
@@ -76,7 +82,8 @@ def attend_by_blocks(
 ) -> DTensor:
     """Attention that holds neither all keys nor all scores, for a query, key, value and masks that `fits_blocks`.
 
-    A mask of booleans keeps scores, and one of floats is added to them. Where the cheapest way trades the whole split
+    A mask of booleans keeps scores, and one of floats is added to them. A column of integers, which `fits_blocks`
+    is not to be asked about, names the first key that each query sees. Where the cheapest way trades the whole split
     of the sequence for heads, `on_whole_keys` may do the rest.
     """
     mesh = next(x.device_mesh for x in operands if isinstance(x, DTensor))
@@ -88,7 +95,7 @@ def attend_by_blocks(
     if rings.elements and is_strict():
         raise refuse(_SPLIT_KEYS.reason, f"Redistribute {tensors[1].spec!r} so that its sequence is whole")
     tensors = [moved(x, layout, _SPLIT_KEYS) for x, layout in zip(tensors, rings.layouts)]
-    if on_whole_keys is not None and not has_split_keys(tensors[1]):
+    if on_whole_keys is not None and not has_split_sequence(tensors[1]):
         result = on_whole_keys(*tensors)
     else:
         noise = _noise(tensors[0], rings, dropout) if dropout else None

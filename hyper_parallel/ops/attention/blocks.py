@@ -149,20 +149,27 @@ class Queries:
         """
         xp, heads, start = self._xp, math.prod(self._query.shape[:2]), 0
         fused: FusedAttention | None = getattr(xp.local, "fused_attention", None)
-        if self._noise is not None or any(xp.dtype(mask).kind != "b" for mask in self._masks):
+        if self._noise is not None or any(xp.dtype(mask).kind == "f" for mask in self._masks):
             fused = None
         plain, masked = (fused if fused and fused.takes(self._query, value, each) else None for each in (False, True))
         few = max(_MOST_SCORES[xp.accelerator(value) is None] // max(heads, 1), _SMALLEST_TILE)
         for span in self._spans if heads else ():
-            for tile in self._pattern.tiles(span, positions, math.inf if plain and not self._masks else few):
+            tiles = list(self._pattern.tiles(span, positions, math.inf if plain and not self._masks else few))
+            for tile in tiles if xp.has_values(self._query) else _largest_of_each_kind(tiles):
                 rows, columns = place(tile.rows, span.start - start), place(tile.columns, positions.start)
                 yield tile, rows, columns, masked if self._masks or tile.kind == "masked" else plain
             start += len(span)
 
     def _masks_of(self, tile: Tile, rows: tuple[slice, ...], with_pattern: bool) -> list[Array]:
         xp = self._xp
-        masks = [xp.read(mask, _within(mask, rows, tile)) for mask in self._masks]
+        masks = [self._as_mask(xp.read(mask, _within(mask, rows, tile)), tile) for mask in self._masks]
         return [*masks, xp.from_numpy(self._pattern.mask(tile)[None, None], self._query)] if with_pattern else masks
+
+    def _as_mask(self, part: Array, tile: Tile) -> Array:
+        """Integers name the first key that each query sees."""
+        if self._xp.dtype(part).kind != "i":
+            return part
+        return part <= self._xp.from_numpy(np.arange(tile.columns.start, tile.columns.stop), self._query)
 
     def _fused_masking(self, tile: Tile, rows: tuple[slice, ...]) -> tuple[Array | None, bool]:
         if not self._masks and tile.kind != "masked":
@@ -206,6 +213,12 @@ def place(positions: range, offset: int) -> tuple[slice, ...]:
 
 def add_to(xp: Framework, total: Array, where: tuple[slice, ...], part: Array) -> None:
     xp.write(total, where, xp.read(total, where) + widened(xp, part))
+
+
+def _largest_of_each_kind(tiles: list[Tile]) -> list[Tile]:
+    """All that a dry run needs to find the peak of memory. A long window has thousands of others."""
+    by_size = sorted(tiles, key=lambda tile: len(tile.rows) * len(tile.columns))
+    return list({tile.kind: tile for tile in by_size}.values())
 
 
 def _within(mask: Array, rows: tuple[slice, ...], tile: Tile) -> tuple[slice, ...]:

@@ -74,6 +74,21 @@ class Pattern(NamedTuple):
 ALL, CAUSAL = Pattern(), Pattern(after=0)
 
 
+def for_documents(pattern: Pattern, documents: np.ndarray) -> tuple[Pattern, np.ndarray | None]:
+    """`pattern` within documents, given the number of each token's, as (batch, sequence) and ascending.
+
+    It has the ends that all rows share. If they have others, the first key of each query's document comes with it.
+    """
+    length = documents.shape[1]
+    begins = np.diff(documents, prepend=documents[:, :1]) != 0
+    pattern = pattern._replace(ends=(*np.flatnonzero(begins.all(0)).tolist(), length))
+    if (begins == begins[0]).all():
+        return pattern, None
+    firsts = np.maximum.accumulate(begins * np.arange(length), 1)
+    reach = int((np.arange(length) - firsts).max())
+    return pattern._replace(before=reach if pattern.before is None else min(reach, pattern.before)), firsts
+
+
 def _divided(
     starts: np.ndarray, stops: np.ndarray
 ) -> tuple[Literal["full", "causal", "masked"] | None, list[int], list[int]]:

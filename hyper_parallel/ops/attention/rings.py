@@ -11,7 +11,7 @@ import numpy as np
 from hyper_parallel.base import cached_property
 from hyper_parallel.layout import Axis, Layout, Split, clash, count
 from hyper_parallel.layout.split import Factor
-from hyper_parallel.ops.attention.patterns import Pattern
+from hyper_parallel.ops.attention.patterns import ALL, Pattern
 from hyper_parallel.ops.attention.rule import key_heads_for
 from hyper_parallel.ops.attention.schedule import Schedule, is_worth_trading, schedule_of
 from hyper_parallel.plan.planner import plan_move, settling_cost
@@ -98,13 +98,34 @@ def cheapest_rings(specs: tuple[TensorSpec, ...], pattern: Pattern, final: Split
     """For operands of one mesh. The result will go on to the sequence split `final`, if there is one."""
 
     def price(rings: Rings) -> tuple[int, int]:
-        plans = [plan_move(spec.layout, layout) for spec, layout in zip(specs, rings.layouts)]
-        moved = sum(plan.elements * spec.dtype.itemsize for plan, spec in zip(plans, specs))
+        moved = _bytes_to(rings.layouts, specs)
         back = plan_move(rings.result, with_sequence(rings.result, final, specs[0].layout)).elements
         return moved + (rings.elements + back) * specs[0].dtype.itemsize, count(rings.layouts[1].splits[2].axes)
 
     layouts = [spec.layout for spec in specs]
     return min((Rings(each, pattern) for each in dict.fromkeys(_candidates(layouts))), key=price)
+
+
+@functools.lru_cache(maxsize=256)
+def with_whole_sequences(specs: tuple[TensorSpec, ...]) -> Rings:
+    """The cheapest layouts of a query, key and value in which only batch and heads are split."""
+    query, key, _ = layouts = [spec.layout for spec in specs]
+    batch, sequence = query.splits[0], query.splits[2].axes
+
+    def placed(x: Layout, heads: Split) -> Layout:
+        rows = batch if x.sizes[0] == batch.size else Split.whole(1)
+        return Layout.of(x.mesh, (rows, heads, *map(Split.whole, x.sizes[2:])))
+
+    candidates = [
+        tuple(map(placed, layouts, (heads, key_heads, key_heads)))
+        for traded in (sequence, ())
+        for heads, key_heads in _head_splits(query, key, (*sequence, *batch.axes), traded)
+    ]
+    return Rings(min(candidates, key=lambda each: _bytes_to(each, specs)), ALL)
+
+
+def _bytes_to(layouts: Sequence[Layout], specs: Sequence[TensorSpec]) -> int:
+    return sum(plan_move(spec.layout, layout).elements * spec.dtype.itemsize for spec, layout in zip(specs, layouts))
 
 
 def with_sequence(result: Layout, final: Split | None, query: Layout) -> Layout:

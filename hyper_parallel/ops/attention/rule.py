@@ -7,7 +7,7 @@ import numpy as np
 
 from hyper_parallel.base import ArgumentError, Array, Framework, Kernel
 from hyper_parallel.dispatch import Call, InferResult
-from hyper_parallel.layout import Layout, Split
+from hyper_parallel.layout import Layout, Split, count
 from hyper_parallel.ops.contractions import broadcast_labels
 from hyper_parallel.ops.rules import FactorOp, Grouping, Signature, infer_by_groups, propose_by_groups, signature_of
 
@@ -54,7 +54,7 @@ class Attention(FactorOp):
     def get_expand_impl(self, func: Kernel, infer_result: InferResult, cache_values: Call) -> Kernel | None:
         query, key, _, _, is_causal, *_ = cache_values
         kernel = super().get_expand_impl(func, infer_result, cache_values) or func
-        if is_causal and query.splits[-2].axes:
+        if is_causal and count(query.splits[-2].axes) > 1:
             kernel = _causal_from(query.xp, kernel, query.layout.local_indices(-2), key.shape[-2])
         if self._grouping(cache_values) and query.splits[_HEADS].axes != key.splits[_HEADS].axes:
             needed = query.layout.local_indices(_HEADS) // (query.shape[_HEADS] // key.shape[_HEADS])

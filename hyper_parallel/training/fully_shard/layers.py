@@ -198,7 +198,7 @@ def _hook_results(modules: Modules, xp: Framework, result: Tree, inputs: Tree, h
     """Have `hook` called when a gradient reaches what a layer has computed."""
 
     def origins(values: Tree) -> dict[int, Array]:
-        shards = [shard for tensor in tree.leaves(values, is_dtensor) for shard in tensor.shards]
+        shards = [shard for x in tree.leaves(values, is_dtensor) if x.spec.dtype.is_inexact for shard in x.shards]
         return {id(each): each for each in map(modules.origin, filter(xp.needs_grad, shards)) if each is not None}
 
     passed_on = origins(inputs)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.ops.attention import blocks, patterns
+from hyper_parallel.ops.attention import attend, blocks, patterns
 from tests.support.frameworks import F, Tensors, floats, integers, ms, ops, to_numpy, torch
 from tests.support.processes import Ranks
 from tests.support.sweeps import EXHAUSTIVE, sweep
@@ -163,6 +163,29 @@ def test_dropout_is_that_of_whole_keys(sizes, kind):
         hp.manual_seed(3)
         results.append(outcome(sdpa(kind, dropout_p=0.3), data, [on(*dims)] * 3))
         assert_close(results[-1], results[0])
+
+
+@pytest.mark.parametrize("kind", ["none", "causal", "dense"])
+def test_a_block_whose_scores_all_overflow_has_no_weight(kind):
+    query, key, value = operands(2, 1, 9, 9)
+    key[:, :, 3:6] = -3e38
+    data = [abs(query) + 1, key, value, *([MASKS[kind](2, 9, 9)] if kind == "dense" else [])]
+    assert_close(outcome(sdpa(kind), data, [grid()(*SP)] * 3), outcome(sdpa(kind), data))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_long_causal_queries_build_no_mask_for_whole_keys(ranks):
+    def step(mesh):
+        on = hp.Layout.from_device_mesh(mesh)
+        query, key = (hp.distribute_tensor(torch.empty(1, 1, 8192, 8), on(*dims)) for dims in (SP, WHOLE))
+        sdpa("causal")(query, key, key)
+
+    assert hp.dry_run(lambda mesh: mesh, step, {"sp": ranks}).memory.peak < 8192**2 / 10
+
+
+def test_split_causal_queries_on_whole_keys_by_blocks(monkeypatch):
+    monkeypatch.setattr(attend, "MOST_MASKED", 0)
+    check((SP, WHOLE), SIZES[3], "causal", grid())
 
 
 def test_fewer_dims_half_types_autocast_and_recomputation():

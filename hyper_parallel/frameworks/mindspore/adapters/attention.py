@@ -13,7 +13,7 @@ from hyper_parallel.frameworks.adapter_table import Result
 from hyper_parallel.frameworks.mindspore import host
 from hyper_parallel.frameworks.mindspore.calls import Function
 from hyper_parallel.frameworks.mindspore.tensor import ADAPTERS, FRAMEWORK
-from hyper_parallel.ops.attention.attend import attend, attend_by_blocks, fits_blocks, has_split_keys
+from hyper_parallel.ops.attention.attend import attend, attend_by_blocks, fits_blocks, has_split_sequence
 from hyper_parallel.ops.attention.patterns import ALL, CAUSAL, Pattern, Tile
 from hyper_parallel.ops.attention.rule import attention
 from hyper_parallel.ops.rules import widened
@@ -91,7 +91,7 @@ def _attend(operands: list[Tensor], mask: Tensor | None, shift: Tensor | None, p
     (query, key, _), (scale, dropout) = operands, settings
     masks = [each for each in (mask, shift) if each is not None]
     needs_blocks = bool(dropout or pattern.ends)
-    if needs_blocks or (has_split_keys(key) and pattern not in (ALL, CAUSAL)):
+    if needs_blocks or (has_split_sequence(key) and pattern not in (ALL, CAUSAL)):
         if fits_blocks([*operands, *masks], True):
             return attend_by_blocks([*operands, *masks], pattern, scale, dropout)
         if needs_blocks:

@@ -18,7 +18,7 @@ from hyper_parallel.frameworks.mindspore import host
 from hyper_parallel.frameworks.mindspore.adapters.attention import BNSD, BSH, by_formula
 from hyper_parallel.frameworks.mindspore.calls import Function
 from hyper_parallel.frameworks.mindspore.tensor import ADAPTERS, FRAMEWORK
-from hyper_parallel.ops.attention.attend import attend, has_split_keys
+from hyper_parallel.ops.attention.attend import attend, has_split_sequence
 from hyper_parallel.ops.batched import Batch, for_each
 from hyper_parallel.ops.indexing import gather
 from hyper_parallel.ops.rules import widened
@@ -107,7 +107,7 @@ def _adapt_incremental(
     if layout == BSH:
         key, value = (views.unflatten(x, 2, (key_heads, depth)) for x in (key, value))
     caches = [views.transpose(x, 1, 2) if layout == BSH else x for x in (key, value)]
-    if has_split_keys(caches[0]):
+    if has_split_sequence(caches[0]):
         token = views.reshape(query, (batch, heads, 1, depth))
         return views.reshape_copy(_against_split_cache(token, caches, hidden, lengths, scale), shape)
     grouped = views.reshape(query, (batch, key_heads, heads // key_heads, depth))

@@ -12,7 +12,7 @@ from hyper_parallel.base import Kernel
 from hyper_parallel.frameworks.adapter_table import Result
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.tensor import ADAPTERS, FRAMEWORK
-from hyper_parallel.ops.attention.attend import attend, attend_by_blocks, fits_blocks, has_split_keys
+from hyper_parallel.ops.attention.attend import attend, attend_by_blocks, fits_blocks, has_split_sequence
 from hyper_parallel.ops.attention.patterns import ALL, CAUSAL
 from hyper_parallel.ops.attention.rule import attention
 
@@ -43,7 +43,7 @@ def _adapt_attention(
 ) -> Result:
     if dropout_p and is_causal and attn_mask is not None:
         return NotImplemented
-    if has_split_keys(key):
+    if has_split_sequence(key):
         with own_types(query, key, value, attn_mask) as (*operands, mask):
             masks = [] if mask is None else [mask]
             if not dropout_p:
@@ -100,8 +100,8 @@ class _Flash:
         else:
             options = {"attn_mask": _bias(mask, query, key), "scale": scale}
             result, log_mass = private.flash_on_cpu(query, key, value, 0.0, is_causal, **options)
-        log_mass = log_mass.unsqueeze(3)
-        return [result, log_mass if mask is None else log_mass.where(mask.any(3, keepdim=True), -math.inf)]
+            log_mass = log_mass.masked_fill(_sees_nothing(query, key, mask, log_mass, scale), -math.inf)
+        return [result, log_mass.unsqueeze(3)]
 
     def backward(self, operands: Sequence[Tensor], mask: Tensor | None, is_causal: bool, scale: float) -> list[Tensor]:
         query, key, value, result, log_mass, gradient = map(_dense_rows, operands)
@@ -112,6 +112,15 @@ class _Flash:
             return list(private.flash_on_cuda_backward(*given, *sizes, 0.0, is_causal, unused, unused[0], scale=scale))
         options = {"attn_mask": _bias(mask, query, key), "scale": scale}
         return list(private.flash_on_cpu_backward(*given, 0.0, is_causal, **options))
+
+
+def _sees_nothing(query: Tensor, key: Tensor, mask: Tensor | None, log_mass: Tensor, scale: float) -> Tensor:
+    """The queries whose scores are all -inf. The kernel gives them a log-sum-exp of 0, as it may give others."""
+    allowed = torch.ones((1, 1, 1, 1), dtype=torch.bool) if mask is None else mask
+    has_keys, first = allowed.max(3)
+    first = first.expand(query.shape[:3]).reshape(*key.shape[:2], -1, 1).expand(-1, -1, -1, key.shape[3])
+    scores = (query.to(log_mass.dtype) * key.gather(2, first).reshape(query.shape)).sum(3) * scale
+    return ~has_keys | ((log_mass == 0) & scores.isneginf())
 
 
 def _dense_rows(x: Tensor) -> Tensor:
