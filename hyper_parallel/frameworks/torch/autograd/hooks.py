@@ -22,6 +22,7 @@ from hyper_parallel.frameworks.torch.autograd.graph import edge_of
 from hyper_parallel.tensor import DTensor
 from hyper_parallel.tensor.gradients.buckets import local_gradients
 from hyper_parallel.tensor.gradients.passes import backward_pass
+from hyper_parallel.tensor.gradients.schedule import current_schedule
 
 _KEY = "hyper_parallel.hooks"
 
@@ -64,6 +65,7 @@ class _Junction:
         return self._results[index]
 
     def _hooked(self, local: list[Tensor | None]) -> list[Tensor | None]:
+        current_schedule.get().catch_up()  # a hook may write what a postponed product reads
         [grad] = true_gradients([self.spec], [local])
         if grad is None:
             return local

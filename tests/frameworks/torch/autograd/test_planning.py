@@ -107,6 +107,21 @@ def test_gradients_that_are_views_of_one_tensor_are_scaled_once_each():
     assert_close([whole(x.grad) for x in spread[1:]], [x.grad for x in plain[1:]])
 
 
+@at_small_scale()
+def test_a_hook_that_writes_its_gradient_does_not_reach_a_postponed_product():
+    def program(x, scale, first, second):
+        h = (x * scale).redistribute(L("dp", None)) if isinstance(x, hp.DTensor) else x * scale
+        y = h @ first
+        y.register_hook(lambda grad: grad.mul_(3))
+        (y + h @ second).sin().sum().backward()
+
+    plain = [randn(2, 40), *(randn(*shape, seed=len(shape)).requires_grad_() for shape in ([40], [40, 4], [40, 4]))]
+    layouts = L("dp", "tp"), L("tp"), L(None, "tp"), L(None, "tp")
+    spread = [hp.distribute_tensor(x, layout) for x, layout in zip(plain, layouts)]
+    program(*plain), program(*spread)
+    assert_close([whole(x.grad) for x in spread[1:]], [x.grad for x in plain[1:]])
+
+
 def test_a_pass_with_nothing_distributed_is_not_planned(monkeypatch):
     monkeypatch.setattr(planning, "planned", mock.Mock(wraps=planning.planned))
     monkeypatch.setattr(planning, "_meaning", mock.Mock(wraps=planning._meaning))
