@@ -28,24 +28,24 @@ def chart(results: Sequence[Result]) -> str:
     height = 24 * len(shown) + 56
 
     def x(ratio: float) -> float:
-        return round(600 + 40 * math.log2(min(max(ratio, 1 / 64), 8)), 1)
+        return round(780 + 40 * math.log2(min(max(ratio, 1 / 64), 8)), 1)
 
-    marks = [f'<rect width="780" height="{height}" fill="white"/>']
+    marks = [f'<rect width="960" height="{height}" fill="white"/>']
     for ratio in (1 / 64, 1 / 16, 1 / 4, 1, 4):
         label = f"1/{1 / ratio:g}" if ratio < 1 else f"{ratio:g}"
         marks.append(f'<path d="M{x(ratio)} 28V{height - 24}" stroke="{"#888" if ratio == 1 else "#ddd"}"/>')
         marks.append(f'<text x="{x(ratio)}" y="{height - 8}" text-anchor="middle">{label}</text>')
-    marks.append('<text x="770" y="16" text-anchor="end">dot: median; bar: quartiles; tick: target; red: missed</text>')
+    marks.append('<text x="950" y="16" text-anchor="end">dot: median; bar: quartiles; tick: target; red: missed</text>')
     for row, each in enumerate(shown):
         y, colour = 42 + 24 * row, "#1b7837" if each.is_met else "#c51b1b"
         marks += [
-            f'<text x="345" y="{y + 4}" text-anchor="end">{html.escape(each.measure)}</text>',
+            f'<text x="525" y="{y + 4}" text-anchor="end">{html.escape(each.measure)}</text>',
             f'<path d="M{x(each.target or 1)} {y - 8}v16" stroke="black" stroke-width="2"/>',
             f'<path d="M{x(each.low)} {y}H{x(each.high)}" stroke="{colour}" stroke-width="3"/>',
             f'<circle cx="{x(each.ratio)}" cy="{y}" r="4" fill="{colour}"/>',
-            f'<text x="770" y="{y + 4}" text-anchor="end" fill="{colour}">{each.ratio:.2f}</text>',
+            f'<text x="950" y="{y + 4}" text-anchor="end" fill="{colour}">{each.ratio:.2f}</text>',
         ]
-    size = f'width="780" height="{height}" font-family="sans-serif" font-size="12"'
+    size = f'width="960" height="{height}" font-family="sans-serif" font-size="12"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *marks, "</svg>\n"])
 
 

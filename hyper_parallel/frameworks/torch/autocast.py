@@ -14,7 +14,6 @@ from hyper_parallel.frameworks.torch import private
 from hyper_parallel.tensor import DTensor
 
 _HALVES = (torch.float16, torch.bfloat16)
-_TO_COPY = torch.ops.aten._to_copy.default
 
 
 def autocast(x: Tensor | None, on_cpu: bool = False) -> Tensor | None:
@@ -55,7 +54,7 @@ class _NotingCasts(private.DispatchMode):
             return NotImplemented
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if func is _TO_COPY:
+        if func is private.TO_COPY:
             if result.device == args[0].device and kwargs.get("memory_format") in (None, torch.preserve_format):
                 self._observer.note_cast(args[0], result)
         elif private.is_mutating(func):

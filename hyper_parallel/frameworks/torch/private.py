@@ -297,6 +297,8 @@ class Backends:
         return kind(store, ranks.index(rank), len(ranks), options)
 
 
+TO_COPY: OpOverload = torch.ops.aten._to_copy.default
+
 flash_on_cpu: Kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 flash_on_cpu_backward: Kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 flash_on_cuda: Kernel = torch.ops.aten._scaled_dot_product_flash_attention
