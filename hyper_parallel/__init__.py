@@ -37,6 +37,8 @@ from hyper_parallel.training.checkpoint import CheckpointError, PendingSave, loa
 from hyper_parallel.training.data.batches import local_batch
 from hyper_parallel.training.data.loader import shard_loader
 from hyper_parallel.training.fully_shard.apply import fully_shard
+from hyper_parallel.training.pipeline.apply import pipeline
+from hyper_parallel.training.pipeline.step import pipeline_step
 from hyper_parallel.training.plans.shard_module import shard_module
 from hyper_parallel.training.plans.styles import ColumnParallel, RowParallel, VocabParallel
 from hyper_parallel.training.value_and_grad import value_and_grad
@@ -100,6 +102,8 @@ __all__ = [
     "local_batch",
     "manual_seed",
     "ones",
+    "pipeline",
+    "pipeline_step",
     "plan_redistribution",
     "rand",
     "randn",

@@ -245,6 +245,17 @@ class Framework(abc.ABC):
         """Tells apart the modes (recording, not recording, ...) whose results must not be mixed."""
         return None
 
+    def autocast_mode(self) -> Hashable:
+        """What decides the element types of a kernel's results, besides its arguments."""
+        return None
+
+    def linked_empty(self, like: Array, sources: list[Array]) -> Array:
+        """An empty array with the type of `like`, through which `sources` get gradients of zero."""
+        forms = [(source.shape, self.empty((0,), source)) for source in sources]  # the node must not keep the sources
+        return self.autograd_node(
+            lambda _: [self.empty((0,), like)], lambda _: [self.full(shape, 0, each) for shape, each in forms], sources
+        )[0]
+
     def needs_grad(self, x: Array) -> bool:
         """Whether autograd is recording what is done to `x`. The answer is the same on all ranks."""
         return False

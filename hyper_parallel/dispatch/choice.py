@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hyper_parallel.base import ArgumentError, Kernel, LayoutError
 from hyper_parallel.dispatch.registry import library_ops
 from hyper_parallel.dispatch.write import writable_layout
-from hyper_parallel.layout import DeviceMesh, Layout, Split, clash, first_clash
+from hyper_parallel.layout import DeviceMesh, Layout, Split, Stage, clash, first_clash
 from hyper_parallel.plan.planner import on_common_root, plan_move, settling_cost
 from hyper_parallel.tensor import TensorSpec, Why
 
@@ -160,10 +160,16 @@ def _debt(specs: Sequence[TensorSpec], choice: Choice, with_own: bool) -> int:
 
 
 def common_mesh(specs: Sequence[TensorSpec], written: Sequence[int] = ()) -> DeviceMesh:
-    """The mesh on which operands meet: their own if they share one, and otherwise a root that spares the most."""
+    """The mesh on which operands meet: their own if they share one, and otherwise a root that spares the most.
+
+    In a pipeline it is the stage of what is written, and else the latest stage among them.
+    """
     meshes = {spec.layout.mesh for spec in specs}
     if len(meshes) == 1:
         return meshes.pop()
+    if stages := [mesh for mesh in meshes if isinstance(mesh, Stage)]:
+        home = specs[written[0]].layout.mesh if written else None
+        return home if isinstance(home, Stage) else max(stages, key=lambda stage: stage.number)
     heaviest = specs[written[0]] if written else max(specs, key=lambda spec: int(spec.layout.local_sizes().sum()))
     return heaviest.layout.mesh.root
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from hyper_parallel.base import BoundedCache, Kernel, tree
 from hyper_parallel.base.recording import Kind, listener, under_way
@@ -12,9 +12,10 @@ from hyper_parallel.dispatch.describe import describe, first_shard, is_tensor
 from hyper_parallel.dispatch.executor import Args, Decision, Executable, Kwargs, members, operand_numbers, plain_spec
 from hyper_parallel.dispatch.keys import CACHE_VALUE_KEYS
 from hyper_parallel.dispatch.registry import library_ops
+from hyper_parallel.dispatch.staged import Staged, moves_on
 from hyper_parallel.launch.world import on_transport_change
-from hyper_parallel.layout import Layout, acting_as
-from hyper_parallel.tensor import DTensor, Operand, TensorSpec, Why, enclosing_op, is_dtensor, wrap
+from hyper_parallel.layout import Layout, Stage, acting_as
+from hyper_parallel.tensor import DTensor, Operand, TensorSpec, Why, enclosing_op, hosted, is_dtensor, wrap
 
 if TYPE_CHECKING:
     from hyper_parallel.dispatch.op import DistributedOp
@@ -67,10 +68,9 @@ def dispatch(op: "DistributedOp", func: Kernel, args: Args, kwargs: Kwargs, writ
     key = tuple(parts)
     executable = _recent.get(key) or decisions.get(key)
     if executable is None:
-        decision = _decide(op, func, args, kwargs, writes)
-        if decision is None:
+        if not tree.leaves((args, kwargs), is_dtensor):
             return func(*args, **kwargs)
-        executable = decisions.put(key, Executable(decision, args, kwargs))
+        executable = decisions.put(key, _compiled(op, func, args, kwargs, writes))
     result = executable.run(args, kwargs) if recorder is None else recorder.execute(executable, func, args, kwargs)
     if strided and not writes:
         op._pass_on_order(args, result)
@@ -88,11 +88,19 @@ def run_phases(name: str, phases: Kernel, *args: Any, **kwargs: Any) -> Any:
         enclosing_op.reset(token)
 
 
-def _decide(op: "DistributedOp", func: Kernel, args: Args, kwargs: Kwargs, writes: tuple[int, ...]) -> Decision | None:
+def _compiled(op: "DistributedOp", func: Kernel, args: Args, kwargs: Kwargs, writes: tuple[int, ...]) -> Executable:
+    operands = tree.leaves((args, kwargs), is_tensor)
+    kept = [number for number in operand_numbers(args, writes) if not moves_on(operands[number])]
+    stage = common_mesh(_specs(op.op_name, operands), kept)
+    if not isinstance(stage, Stage):
+        return Executable(_decide(op, func, args, kwargs, writes), args, kwargs)
+    decide, again = (functools.partial(each, op, func, writes=writes) for each in (_decide, dispatch))
+    return cast(Executable, Staged(op.op_name, stage, writes, decide, again, (args, kwargs)))
+
+
+def _decide(op: "DistributedOp", func: Kernel, args: Args, kwargs: Kwargs, writes: tuple[int, ...]) -> Decision:
     operands = tree.leaves((args, kwargs), is_tensor)
     specs = _specs(op.op_name, operands)
-    if not specs:
-        return None
     describer = _describer(op, args, kwargs, operands, specs)
     is_library = library_ops.get(op.op_name) is op
 
@@ -180,7 +188,8 @@ def _describer(
         )
 
     def described(layouts: Layouts) -> Any:
-        rank = members(op.op_name, layouts[0].mesh)[0]
+        mesh = layouts[0].mesh
+        rank = ((hosted(mesh) or mesh.rank_list) if isinstance(mesh, Stage) else members(op.op_name, mesh))[0]
         stand_ins = [_stand_in(*each, rank) for each in zip(operands, specs, layouts)]
         with acting_as(rank):
             return op.preprocess(*tree.replace_leaves((tuple(args), kwargs), stand_ins, is_tensor))[2]
@@ -190,6 +199,6 @@ def _describer(
 
 def _stand_in(x: Operand, spec: TensorSpec, layout: Layout, rank: int) -> DTensor:
     """`x` as a DTensor in `layout`, with blanks for data unless it already lies so."""
-    if layout != spec.layout:
+    if layout != spec.layout or not hosted(layout.mesh):
         return wrap(spec.xp, [spec.xp.blank(layout.local_shape(rank), first_shard(x))], layout)
     return x if isinstance(x, DTensor) else wrap(spec.xp, [x], layout)

@@ -11,7 +11,7 @@ from hyper_parallel.base.recording import not_replayable
 from hyper_parallel.dispatch.choice import common_mesh
 from hyper_parallel.dispatch.write import assign
 from hyper_parallel.dispatch.write_watch import WriteWatch
-from hyper_parallel.layout import DeviceMesh, Layout
+from hyper_parallel.layout import DeviceMesh, Layout, Stage
 from hyper_parallel.plan.planner import on_common_root, plan_move
 from hyper_parallel.tensor import (
     DTensor,
@@ -27,6 +27,7 @@ from hyper_parallel.tensor import (
     storage_of,
     whole,
 )
+from hyper_parallel.tensor.stages import in_step, is_seen_by_all
 from hyper_parallel.tensor.trace import record_fallback
 
 warned: set[str] = set()
@@ -58,7 +59,8 @@ def fall_back(name: str, func: Kernel, args: tuple[Any, ...], kwargs: dict[str, 
     whole_args, whole_kwargs = tree.map_leaves(lambda tensor: wholes[id(tensor)], (args, kwargs), is_dtensor)
 
     def agree(value: Any) -> Any:
-        return share_values(mesh.rank_list, value, Why(name, f"ranks agree on the random numbers of {name}"))[0]
+        ranks = in_step(mesh.parent if isinstance(mesh, Stage) and is_seen_by_all(mesh) else mesh).rank_list
+        return share_values(ranks, value, Why(name, f"ranks agree on the random numbers of {name}"))[0]
 
     result = xp.call_whole(functools.partial(func, *whole_args, **whole_kwargs), agree)
     for operand, watch in zip(operands, watches):

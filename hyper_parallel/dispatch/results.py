@@ -8,6 +8,7 @@ from hyper_parallel.base import Array, LayoutError, framework_of, is_array, tree
 from hyper_parallel.layout import Layout
 from hyper_parallel.tensor import DTensor, TensorSpec, unshared, wrap
 from hyper_parallel.tensor.shapes import fitted
+from hyper_parallel.tensor.stages import stage_op
 
 Fit = Callable[[int, Layout, Sequence[Array]], Layout]
 """Gives a result's layout with its shape, from its number, its declared layout and its hosted shards."""
@@ -54,6 +55,8 @@ class Results:
 
     def _checked(self, number: int, returned: Sequence[Array], inputs: Sequence[DTensor]) -> DTensor:
         xp = framework_of(returned[0])
+        if self._layouts[number].shape is None and (op := stage_op.get()) is not None:
+            op.is_data_dependent = True
         shards = [
             xp.clone(shard) if any(xp.shares_memory(shard, inputs[at].shards[i]) for at in self._places) else shard
             for i, shard in enumerate(map(xp.adopt, returned))

@@ -1,8 +1,9 @@
 """Overwrites a tensor, distributed or plain, and tells its aliases."""
 
 from hyper_parallel.base import ArgumentError
-from hyper_parallel.layout import Layout, norm_order
-from hyper_parallel.tensor import DTensor, Operand, Why, moved, replicated, settled, whole
+from hyper_parallel.layout import Layout, Stage, norm_order
+from hyper_parallel.tensor import DTensor, Operand, Why, hosted, moved, replicated, settled, whole
+from hyper_parallel.tensor.stages import write_placeholder
 
 
 def before_write(tensor: DTensor) -> None:
@@ -43,8 +44,12 @@ def assign(destination: Operand, value: Operand, op: str) -> Operand:
         value = settled(value, why)  # rounding each term is not rounding their sum
     layout = spec.layout if value.spec.layout == spec.layout else writable_layout(spec.layout)
     before_write(destination)
-    for shard, new in zip(destination.shards, moved(value, layout, why).shards):
-        spec.xp.assign(shard, new)
+    shards = moved(value, layout, why).shards
+    if isinstance(layout.mesh, Stage) and not hosted(layout.mesh):
+        write_placeholder(spec.xp, destination.shards[0], shards[:1])
+    else:
+        for shard, new in zip(destination.shards, shards):
+            spec.xp.assign(shard, new)
     if layout is not spec.layout:
         destination.spec, destination._memo = spec.with_layout(layout), None
     after_write(destination)

@@ -56,20 +56,23 @@ def on_transport_change(listener: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def using_transport(transport: T) -> Iterator[T]:
-    """Within this block the whole process uses `transport`. Tensors must not cross the block's border."""
+def using_transport(transport: T, keeps_caches: bool = False) -> Iterator[T]:
+    """Within this block the whole process uses `transport`. Tensors must not cross the block's border.
+
+    A caller that `keeps_caches` uses only those which tell hosted ranks apart.
+    """
     previous = _current
     try:
-        yield _switch(transport)
+        yield _switch(transport, keeps_caches)
     finally:
-        _switch(previous)
+        _switch(previous, keeps_caches)
 
 
-def _switch(transport: T) -> T:
+def _switch(transport: T, keeps_caches: bool = False) -> T:
     global _current
     if transport is not _current:
         _current = transport
-        for listener in _listeners:
+        for listener in () if keeps_caches else _listeners:
             listener()
     return transport
 

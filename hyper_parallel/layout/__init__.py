@@ -9,3 +9,4 @@ from hyper_parallel.layout.mesh import DeviceMesh, whole_numbers
 from hyper_parallel.layout.placements import Partial, Placement, Replicate, Shard
 from hyper_parallel.layout.reductions import LINEAR, NAMED, canonical_reduction, commute, norm_order
 from hyper_parallel.layout.split import Factor, Split
+from hyper_parallel.layout.stage import Stage, widest

@@ -16,6 +16,7 @@ from hyper_parallel.tensor.dtensor import (
     whole,
     wrap,
 )
+from hyper_parallel.tensor.handover import handed_over, on_stage
 from hyper_parallel.tensor.planned import (
     Planned,
     blocks_of,

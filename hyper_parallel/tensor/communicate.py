@@ -10,7 +10,8 @@ import numpy as np
 from hyper_parallel.base import Array, Framework, InheritedVar, LayoutError, framework_named
 from hyper_parallel.base.recording import not_replayable
 from hyper_parallel.launch.world import current_transport, refreshed_transport
-from hyper_parallel.layout import DeviceMesh, acting_rank
+from hyper_parallel.layout import DeviceMesh, Stage, acting_rank
+from hyper_parallel.tensor.stages import running
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.trace import Observed, is_observed
 from hyper_parallel.transport.base import Collective, Post, parts_of
@@ -23,6 +24,8 @@ enclosing_op: InheritedVar[str | None] = InheritedVar("enclosing_op", default=No
 
 def hosted(mesh: DeviceMesh) -> tuple[int, ...]:
     """The ranks of `mesh` whose shards this process holds, in the order of a tensor's shards."""
+    if type(mesh) is Stage and running.turn is not None and running.turn.stage.number != mesh.number:
+        return ()
     return current_transport().hosted(mesh)
 
 
@@ -64,6 +67,8 @@ def _admitted(collective: Collective) -> Collective:
             "work alone. Do it before or after that function, or declare the function's output as pending."
         )
     not_replayable("communicates outside of any op")
+    if (turn := running.turn) is not None:  # the ranks of other stages make this call at other times
+        collective = collective._replace(ranks=tuple(rank for rank in collective.ranks if rank in turn.stage))
     outer = enclosing_op.get()
     return collective if outer is None else collective._replace(op=outer)
 

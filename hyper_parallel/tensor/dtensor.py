@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from hyper_parallel.base import Array, BoundedCache, Framework, LayoutError, framework_of
 from hyper_parallel.base.recording import Kind, primitive, recorded
 from hyper_parallel.launch.world import current_transport
-from hyper_parallel.layout import DeviceMesh, Layout, Placement, acting_rank, converted, current_rank
+from hyper_parallel.layout import DeviceMesh, Layout, Placement, Stage, acting_rank, converted, current_rank
 from hyper_parallel.plan.planner import on_common_root, plan_move
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.gradients import borders
+from hyper_parallel.tensor.moves.crossing import beside_the_pipeline, narrow
 from hyper_parallel.tensor.moves.move import check_reducible, move
 from hyper_parallel.tensor.planned import Planned, Region
 from hyper_parallel.tensor.replicas import note_plain
 from hyper_parallel.tensor.shapes import fitted
 from hyper_parallel.tensor.spec import TensorSpec, spec_of
+from hyper_parallel.tensor.stages import is_seen_by_all, placeholder, running
 from hyper_parallel.tensor.storage import Storage, storage_of
 from hyper_parallel.tensor.strict import Why, is_strict, refuse
 
@@ -42,6 +44,7 @@ class DTensor:
     _memo: _Memo | None = None
     _planned: Planned | None = None
     _region: Region | None = None  # if it is tied by storage
+    _copies: tuple[Hashable, dict[Stage, "DTensor"]] | None = None  # on other stages, while the first item holds
     _exit: Any = None  # the autograd node through which `to_local` hands out simulated replicas
 
     if TYPE_CHECKING:
@@ -266,6 +269,9 @@ def settled(tensor: DTensor, why: Why) -> DTensor:
 @recorded(Kind.DISTRIBUTED)
 def whole(tensor: DTensor, why: Why) -> Array:
     """The global value as a new plain tensor."""
+    if isinstance(stage := tensor.spec.layout.mesh, Stage) and is_seen_by_all(stage):
+        everywhere = Layout.replicated(stage.parent, tensor.spec.shape)
+        tensor = running.turn.read(tensor) if running.turn else moved(tensor, everywhere, why)
     spec, mesh = tensor.spec, tensor.spec.layout.mesh
     if not hosted(mesh):
         raise outside_mesh(why.op, mesh)
@@ -289,6 +295,14 @@ def replicated(value: Array, mesh: DeviceMesh, op: str, checked: bool = True) ->
 def replicated_shards(xp: Framework, value: Array, layout: Layout, op: str, checked: bool = True) -> list[Array]:
     """The shards of `replicated`. Every plain tensor that joins a mesh passes here."""
     transport, value = current_transport(), xp.adopt(value)
+    if isinstance(stage := layout.mesh, Stage) and is_seen_by_all(stage):
+        if xp.needs_grad(value) and running.turn is None:  # all ranks need its gradient
+            shards = replicated_shards(xp, value, Layout.replicated(stage.parent, layout.sizes), op, checked)
+            return narrow(xp, shards, stage, Why(op, ""))
+        if xp.needs_grad(value) and any(output is None for _, output in xp.gradient_sources([value])):
+            raise beside_the_pipeline(op)
+        if not hosted(stage):
+            return [placeholder(xp, value, [value])]
     if checked:
         note_plain(layout.mesh, [value], op)
     if not xp.needs_grad(value):

@@ -30,6 +30,7 @@ from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import DeviceMesh, acting_rank
 from hyper_parallel.tensor.communicate import share_values
 from hyper_parallel.tensor.digest import Digest, Reading
+from hyper_parallel.tensor.stages import in_step
 from hyper_parallel.tensor.storage import Storage, storage_of
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.transport.base import Collective, Post, Transport
@@ -181,7 +182,7 @@ def note_plain(mesh: DeviceMesh, values: Sequence[Array], op: str, copy: "DTenso
 
     `copy` is the distributed copy that `op` has made of the one tensor, if that is all that it does with it.
     """
-    transport = current_transport()
+    transport, mesh = current_transport(), in_step(mesh)
     if not (transport.sampling or transport.checking) or transport.rank not in mesh or mesh.size() == 1:
         return
     if acting_rank.get() is not None:  # inside a kernel, a plain tensor is a shard

@@ -132,6 +132,16 @@ def trace() -> Trace:
     return Trace()
 
 
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """A block whose collectives are not real, and which no trace sees."""
+    traces, active_traces[:] = list(active_traces), []
+    try:
+        yield
+    finally:
+        active_traces[:] = traces
+
+
 def is_observed() -> bool:
     """Whether a trace or a framework's profiler is on."""
     for profiler in profilers:

@@ -18,6 +18,7 @@ class Post(NamedTuple):
     buffer: Array  # flat, possibly empty or strided, and never written by the transport
     send_counts: Sequence[int] = ()
     receive_counts: Sequence[int] = ()
+    channel: int = 0  # of a permute. Ranks must agree on the order of messages only within each channel
 
 
 class Collective(NamedTuple):

@@ -95,7 +95,7 @@ class Gloo(HostEngine):
         """A peer sends once it hears of our receive, and that notice would queue behind a long message of ours, so
         that the link carried one direction at a time. Short messages are sent first, which stalls gloo's thread less.
         """
-        group, place, tag = post.group, post.group.index(post.rank), _TAG + channel
+        group, place, tag = post.group, post.group.index(post.rank), _TAG + channel + 2 * post.channel
         others = range(place + 1 - len(group), place)  # from the next member on, so that all do not start on one
         calls = [(self._send, sends), (self._receive, slots)]
         if any(sends[i].nbytes > _SMALL_BYTES for i in others):

@@ -76,7 +76,7 @@ class Mpi(HostEngine):
             requests = [job.communicator(group).Ialltoallv(*parts)]
         else:
             requests = [
-                start(_bytes(buffer[span]), peer)
+                start(_bytes(buffer[span]), peer, post.channel)
                 for start, buffer, counts in (
                     (job.receive, result, post.receive_counts),
                     (job.send, data, post.send_counts),

@@ -15,7 +15,7 @@ from hyper_parallel.transport.process import JobSettings
 Buffer = list[object]
 """mpi4py's description of a message: its memory, perhaps counts and offsets, and its element type."""
 
-_DATA, _MEETING, _FAREWELL = range(3)  # message tags
+_MEETING, _FAREWELL, _DATA = range(3)  # message tags. Each channel has its own, from the last on
 _SPINS = 20  # polls before a waiting rank starts to offer its core to others
 _PATIENCE = 0.05  # seconds without an answer after which it naps between polls
 _NAP = 2e-4
@@ -64,11 +64,11 @@ class Job:
             self._communicators[group, channel] = self.world.Create_group(self.world.group.Incl(group))
         return self._communicators[group, channel]
 
-    def send(self, buffer: Buffer, peer: int) -> MPI.Request:
-        return self.world.Isend(buffer, peer, _DATA)
+    def send(self, buffer: Buffer, peer: int, channel: int = 0) -> MPI.Request:
+        return self.world.Isend(buffer, peer, _DATA + channel)
 
-    def receive(self, buffer: Buffer, peer: int) -> MPI.Request:
-        return self.world.Irecv(buffer, peer, _DATA)
+    def receive(self, buffer: Buffer, peer: int, channel: int = 0) -> MPI.Request:
+        return self.world.Irecv(buffer, peer, _DATA + channel)
 
     def wait(self, requests: list[MPI.Request], group: Group, channel: Channel = Channel.CALLER) -> None:
         """Return when `requests` are complete. Raises if a member of `group` left before it got here."""

@@ -119,7 +119,7 @@ class ProcessTransport(Transport):
     def start(self, collective: Collective, xp: Framework, posts: list[Post]) -> Handle[list[Array]]:
         [post] = posts
         engine, group = self.engine_for(xp, post.buffer), post.group
-        if self.checking:
+        if self.checking and not post.channel:  # whose two ends are not in step
             self._watched(collective, group, self._compare, collective, xp, post)
         handle = self._watched(collective, group, engine.start, collective, xp, post)
 

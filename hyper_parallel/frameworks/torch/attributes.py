@@ -13,7 +13,7 @@ from hyper_parallel.base import LayoutError
 from hyper_parallel.dispatch import at_rest
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.primitives import NATIVE_DTYPES
-from hyper_parallel.layout import Layout
+from hyper_parallel.layout import Layout, Stage
 from hyper_parallel.tensor import DTensor, Why, whole
 
 
@@ -107,6 +107,7 @@ def _readable(tensor: DTensor, name: str) -> torch.Tensor:
     """The whole value, which may be a shard itself and so must not be handed out."""
     layout, shard = tensor.spec.layout, tensor.shards[0]
     is_whole = not layout.pending and not layout.sharded_axes and shard.shape == tensor.spec.shape
+    is_whole &= not isinstance(layout.mesh, Stage)  # whose values the other stages ask for too
     return (shard if is_whole else _whole(tensor, name)).detach()
 
 

@@ -276,6 +276,16 @@ class TorchPrimitives(Framework):
     def grad_mode(self) -> Hashable:
         return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
+    def autocast_mode(self) -> Hashable:
+        if not private.is_any_autocast_enabled():
+            return None
+        return tuple(torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in _autocast_devices())
+
+    def linked_empty(self, like: Array, sources: list[Array]) -> Array:
+        if all(source.shape == (0,) and source.dtype is like.dtype for source in sources):
+            return torch.cat(sources)  # in a tenth of the time of a custom function
+        return super().linked_empty(like, sources)
+
     def untracked(self, x: Array) -> Array:
         return x.detach() if x.requires_grad else x
 
@@ -322,6 +332,11 @@ class TorchPrimitives(Framework):
             return call()
         finally:
             _set_states(generators, own)
+
+
+def _autocast_devices() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator()
+    return ["cpu"] if accelerator is None else ["cpu", accelerator.type]
 
 
 def _set_states(generators: list[torch.Generator], states: list[str]) -> None:

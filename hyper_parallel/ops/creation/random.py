@@ -5,6 +5,7 @@ checkpointing, a loaded state) repeats the op. Each rank then computes its own e
 """
 
 import abc
+import functools
 import operator
 import sys
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,7 @@ from hyper_parallel.ops.creation.splitmix import Distribution
 from hyper_parallel.ops.elementwise import pointwise
 from hyper_parallel.ops.elementwise.pointwise import Pointwise
 from hyper_parallel.tensor import DTensor, Operand, Why, hosted, note_overwrite, share_values, wrap
+from hyper_parallel.tensor.stages import in_step, stage_op
 
 FRAMEWORK_NAMES = ("numpy", "torch", "mindspore")
 HOST_BLOCK = 2**15  # elements, so that the temporaries stay in the cache
@@ -51,6 +53,10 @@ class Generator(abc.ABC):
 
     @abc.abstractmethod
     def seed(self, seed: int) -> None: ...
+
+    def restart(self, seed: int) -> None:
+        """`seed`, for no more than what `get_state` holds."""
+        self.seed(seed)
 
     @abc.abstractmethod
     def key(self, source: Source = None) -> int:
@@ -138,7 +144,10 @@ def set_rng_state(state: Mapping[str, Any]) -> None:
 
 def next_key(xp: Framework, mesh: DeviceMesh, source: Source = None) -> int:
     """One key for all ranks. Unseeded processes take that of the first, and seeded ones compare theirs once."""
-    generator = generator_of(xp)
+    generator, mesh = generator_of(xp), in_step(mesh)
+    if (op := stage_op.get()) is not None and op.is_rehearsal:
+        op.effects.append(functools.partial(generator.key, source))
+        return 0
     key, is_seeded = generator.key(source), generator.is_seeded and source is None
     if current_transport().rank not in mesh or (is_seeded and mesh in generator.compared and not checking()):
         return key

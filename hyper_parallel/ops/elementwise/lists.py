@@ -21,7 +21,7 @@ from hyper_parallel.dispatch import (
     is_tensor,
     run_once,
 )
-from hyper_parallel.layout import DeviceMesh, Layout, canonical_reduction
+from hyper_parallel.layout import DeviceMesh, Layout, Stage, canonical_reduction, widest
 from hyper_parallel.ops.elementwise import pointwise
 from hyper_parallel.ops.elementwise.pointwise import NONLINEAR, Pointwise
 from hyper_parallel.ops.rules import ANY_REDUCTION, FactorOp, Linearity, Signature
@@ -105,7 +105,8 @@ class _ListCall:
         """A step counter, a learning rate or the like, as one plain tensor for all ranks."""
         if not isinstance(x, DTensor):
             return x
-        return whole(x, self.why) if x.layout.pending or x.layout.sharded_axes else x.shards[0]
+        is_elsewhere = x.layout.pending or x.layout.sharded_axes or isinstance(x.device_mesh, Stage)
+        return whole(x, self.why) if is_elsewhere else x.shards[0]
 
     def _run_together(self, mesh: DeviceMesh | None, layouts: dict[int, Layout]) -> Sequence[Operand] | None:
         """One kernel for each hosted rank, on the members that take these layouts. Those of no mesh are plain."""
@@ -196,11 +197,13 @@ class Unscale(Foreach):
         self(tensors, flag, inverse_scale)
         specs = [x.spec for x in tensors if isinstance(x, DTensor)]
         why = Why(self.op_name, "an overflow on one rank must be seen by all", asked=True)
-        for root in dict.fromkeys(spec.layout.mesh.root for spec in specs):
-            family = [spec for spec in specs if spec.layout.mesh.root == root]
-            mesh = common_mesh(family)
+        for root in dict.fromkeys(widest(spec.layout.mesh) for spec in specs):
+            family = [spec for spec in specs if widest(spec.layout.mesh) == root]
+            mesh, axes = common_mesh(family), _sharding(family)
+            if isinstance(mesh, Stage):
+                mesh, axes = root, [*axes, mesh.pipeline_axis]
             if hosted(mesh):
-                layout = Layout.replicated(mesh, flag.shape).with_partial(_sharding(family), "max")
+                layout = Layout.replicated(mesh, flag.shape).with_partial(axes, "max")
                 flag = whole(wrap(family[0].xp, [flag] * len(hosted(mesh)), layout), why)
         return flag
 

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 
 from hyper_parallel.base import Array, Framework, LayoutError
 from hyper_parallel.base.recording import primitive
-from hyper_parallel.layout import Axis, Layout, clash, count
+from hyper_parallel.layout import Axis, Layout, Stage, clash, count
 from hyper_parallel.plan.planner import on_common_root, plan_move
 from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.gradients.agreement import check_agreement
+from hyper_parallel.tensor.moves.crossing import cross, narrow
 from hyper_parallel.tensor.moves.move import move
+from hyper_parallel.tensor.stages import running
 from hyper_parallel.tensor.strict import Why
 
 if TYPE_CHECKING:
@@ -173,7 +175,21 @@ def check_captured(xp: Framework, name: str, results: list[Array], inputs: list[
 def move_anywhere(
     xp: Framework, shards: list[Array], source: Layout, target: Layout, why: Why, own: bool = True
 ) -> list[Array]:
-    """`move` for any two meshes, sub-meshes included."""
+    """`move` for any two meshes, sub-meshes and stages included."""
+    if isinstance(stage := target.mesh, Stage) and source.mesh != stage:
+        if isinstance(source.mesh, Stage):
+            shards, source = cross(xp, shards, source, stage, why), stage.adopted(source)
+            return move(xp, shards, plan_move(source, target), why, own=False)
+        if source.mesh.root == stage.parent:
+            arriving = stage.adopted(source)
+            spread = Layout.of(stage.parent, arriving.splits, arriving.pending)
+            shards = narrow(xp, move_anywhere(xp, shards, source, spread, why, own=False), stage, why)
+            return move(xp, shards, plan_move(arriving, target), why, own)
+    if running.turn is not None and source.mesh.root != target.mesh.root:
+        raise LayoutError(
+            f"In hp.pipeline_step, {why.op} cannot move a tensor from {source.mesh} to {target.mesh}, whose ranks "
+            "are at other micro-batches. Give it a layout on the tensor's own device_mesh."
+        )
     wide_source, wide_target = on_common_root(source, target)
     if wide_source.mesh != source.mesh:
         shards = enter(xp, _reordered(shards, source, wide_source), wide_source, _beyond(source), why)

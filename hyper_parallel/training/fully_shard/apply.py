@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from hyper_parallel.base import LayoutError
 from hyper_parallel.base.modules import Module, Modules, Slot, modules_of
-from hyper_parallel.layout import Axis, DeviceMesh, Layout, clash, count
+from hyper_parallel.layout import Axis, DeviceMesh, Layout, Stage, clash, count
 from hyper_parallel.ops.creation.factories import TypeLike
 from hyper_parallel.tensor import is_dtensor
 from hyper_parallel.training.fully_shard.layers import Layer, Policy, default_layers, slots_around
 from hyper_parallel.training.fully_shard.precision import Precision
 from hyper_parallel.training.fully_shard.schedule import Schedule
 from hyper_parallel.training.plans.replacing import plan_of
-from hyper_parallel.training.plans.resolve import Plan, matches, mesh_of, resolve_plan
+from hyper_parallel.training.plans.resolve import Plan, ResolvedPlan, matches, mesh_of, resolve_plan
 from hyper_parallel.training.plans.shard_module import Model, apply_plan
 
 Paths = dict[tuple[int, str], str]
@@ -44,13 +44,31 @@ def fully_shard(
         reshard_after_forward: False keeps each layer gathered until its backward pass, which saves a gather and costs a
             whole copy of the model. True keeps none, and None only the last that runs.
     """
+    mesh = mesh_of(mesh)
+    resolved = resolve_plan(modules_of(model), model, mesh, {} if plan is None else plan)
+    shard_fully(model, mesh, axis, resolved, initialize, layers, param_dtype, reduce_dtype, reshard_after_forward)
+    return model
+
+
+def shard_fully(
+    model: Module,
+    mesh: DeviceMesh,
+    axis: str | Sequence[str],
+    resolved: ResolvedPlan,
+    initialize: bool,
+    layers: str | Sequence[str] | None = None,
+    param_dtype: TypeLike = None,
+    reduce_dtype: TypeLike = None,
+    reshard_after_forward: bool | None = None,
+) -> None:
+    """`fully_shard`, with a plan that has been matched against the model."""
     if reshard_after_forward is not None and not isinstance(reshard_after_forward, bool):
         raise TypeError(
             f"reshard_after_forward must be True, False or None, but is {reshard_after_forward!r}. To shard over fewer "
             "ranks, give the mesh one axis to shard over and another for replicas."
         )
     policy = Policy(Precision.of(param_dtype, reduce_dtype), Schedule(reshard_after_forward))
-    mesh, modules = mesh_of(mesh), modules_of(model)
+    modules = modules_of(model)
     axes = tuple(each for each in mesh.axes_named(axis) if each.size > 1)
     walked = dict(modules.walk(model))
     if is_fully_sharded(model):
@@ -60,7 +78,6 @@ def fully_shard(
     else:
         patterns = [layers] if isinstance(layers, str) else layers
         chosen = {id(walked[path]) for pattern in patterns for path in matches(pattern, walked, "module")}
-    resolved = resolve_plan(modules, model, mesh, {} if plan is None else plan)
     split: Paths = {}
     for position, (slots, layout) in enumerate(resolved.tensors):
         further = _split_further(slots[0], layout, mesh, axes)
@@ -74,7 +91,6 @@ def fully_shard(
             _wrap_successor, id(module) in chosen, axes, policy=policy, casts=id(module) in casting
         )
         plan_of(modules, module).setups.append(setup)
-    return model
 
 
 def is_fully_sharded(model: Module) -> bool:
@@ -100,6 +116,8 @@ def _split_further(slot: Slot, layout: Layout | None, mesh: DeviceMesh, axes: tu
         return None
     if layout is None:
         layout = tensor.layout if is_dtensor(tensor) else Layout.replicated(mesh, tensor.shape)
+    if isinstance(layout.mesh, Stage) and layout.mesh.parent == mesh:
+        mesh = layout.mesh
     if layout.mesh.root != mesh.root:
         raise LayoutError(
             f"{slot.path} lies on {layout.mesh}, which is no part of {mesh.root}. Give shard_module and fully_shard "

@@ -9,7 +9,7 @@ from hyper_parallel.base import LayoutError, tree
 from hyper_parallel.base.modules import Module, Modules
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import is_tensor
-from hyper_parallel.layout import DeviceMesh, Layout, converted
+from hyper_parallel.layout import DeviceMesh, Layout, Stage, converted
 from hyper_parallel.tensor import DTensor, Operand, Why, is_dtensor, moved, replicated, settled
 from hyper_parallel.training.plans.resolve import LayoutLike, is_placements, layout_from
 
@@ -123,6 +123,8 @@ class LayoutHook:
             layout = layout_from(spec, self._mesh, len(value.shape)).with_shape(value.shape)
         except LayoutError as error:
             raise LayoutError(f"The plan's entry for {self._name} does not fit. {error}") from None
+        if isinstance(value, DTensor) and isinstance(stage := value.device_mesh, Stage) and layout.mesh == stage.parent:
+            layout = stage.adopted(layout)
         if isinstance(value, DTensor) and value.layout == layout:
             return value
         tensor = value if isinstance(value, DTensor) else replicated(value, layout.mesh, self._name)

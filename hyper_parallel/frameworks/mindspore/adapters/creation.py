@@ -95,6 +95,9 @@ class MindSporeGenerator(random.Generator):
         ms.manual_seed(seed)
         ms.set_seed(seed % 2**31)  # for the older ops, and for the initialisers of plain parameters
 
+    def restart(self, seed: int) -> None:
+        ms.manual_seed(seed)
+
     def key(self, source: tuple[Tensor, Tensor] | None = None) -> int:
         if source is not None:
             return splitmix.key_from(*map(int, source))

@@ -13,6 +13,7 @@ from hyper_parallel.frameworks.mindspore import host, private
 from hyper_parallel.frameworks.mindspore.autograd.gradients import shards_of
 from hyper_parallel.frameworks.mindspore.missed_calls import holds_dtensor
 from hyper_parallel.frameworks.mindspore.patching import Original
+from hyper_parallel.layout import widest
 from hyper_parallel.tensor import Why, hosted, is_dtensor, settled
 from hyper_parallel.tensor.communicate import share_numbers
 
@@ -27,7 +28,7 @@ def _overflows(values: Tree, on_device: Callable[[Sequence[Array]], Tensor]) -> 
         found = not all(np.isfinite(shard.asnumpy()).all() for shard in shards)
     else:
         found = bool(on_device(shards))
-    for mesh in dict.fromkeys(x.device_mesh.root for x in tensors if is_dtensor(x)):
+    for mesh in dict.fromkeys(widest(x.device_mesh) for x in tensors if is_dtensor(x)):
         if hosted(mesh):
             found = bool(share_numbers(mesh, [[found]] * len(hosted(mesh)), _WHY).any())
     return found

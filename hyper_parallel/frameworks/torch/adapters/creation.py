@@ -83,6 +83,9 @@ class TorchGenerator(random.Generator):
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
+    def restart(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
     def key(self, source: torch.Generator | None = None) -> int:
         device = "cpu" if source is None else source.device
         return int(torch.randint(-(2**63), 2**63 - 1, (), generator=source, device=device))
