@@ -24,6 +24,7 @@ NAMES = (
     "compiling",
     "dropout",
     "attention",
+    "pipeline",
     "training",
     "link_data_parallel",
     "link_fully_shard",

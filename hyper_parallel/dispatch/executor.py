@@ -12,7 +12,7 @@ from hyper_parallel.base import Array, Kernel, framework_of, tree
 from hyper_parallel.dispatch.describe import is_tensor
 from hyper_parallel.dispatch.results import Fit, Results
 from hyper_parallel.dispatch.write import after_write, assign, before_write
-from hyper_parallel.layout import DeviceMesh, Layout, acting_as, count
+from hyper_parallel.layout import DeviceMesh, Layout, Stage, acting_as, count
 from hyper_parallel.tensor import (
     DTensor,
     Operand,
@@ -27,8 +27,10 @@ from hyper_parallel.tensor import (
     replicated_shards,
     spec_of,
     storage_of,
+    wrap,
 )
 from hyper_parallel.tensor.gradients.early_sums import with_early_sum
+from hyper_parallel.tensor.stages import placeholder
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -241,6 +243,10 @@ def on_shards(name: str, kernel: Kernel, args: Sequence[Any], outputs: Sequence[
     """Run `kernel` for each hosted rank on the shards of `args` as they lie. It only reads, and no rule is asked."""
     inputs = [x.spec.layout if isinstance(x, DTensor) else None for x in tree.leaves(args, is_tensor)]
     mesh = next(filter(None, (*outputs, *inputs))).mesh
+    if isinstance(mesh, Stage) and not hosted(mesh) and len(outputs) == 1:  # its result has its first operand's type
+        operands = tree.leaves(args, is_dtensor)
+        xp, shards = operands[0].spec.xp, [x.shards[0] for x in operands]
+        return wrap(xp, [placeholder(xp, shards[0], shards)], outputs[0])
     decision = Decision(Why(name, ""), mesh, inputs, outputs, [kernel] * len(members(name, mesh)))
     return run_once(decision, args, {})
 

@@ -15,6 +15,7 @@ computes, and the rest begins in `wait`.
 """
 
 import abc
+import copy
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
@@ -35,9 +36,9 @@ def exact_reductions(floats: Sequence[str], integers: Sequence[str]) -> frozense
     return frozenset({*itertools.product(["sum"], [*floats, *integers]), *itertools.product(["max", "min"], integers)})
 
 
-def group_name(members: Members) -> str:
+def group_name(members: Members, channel: int = 0) -> str:
     """A name that the members agree on and no other group has. HCCL limits its length."""
-    return f"hyper_parallel_{hashlib.sha256(repr(members).encode()).hexdigest()[:32]}"
+    return f"hyper_parallel_{hashlib.sha256(repr((members, channel)).encode()).hexdigest()[:32]}"
 
 
 class ComposedEngine(Engine):
@@ -49,7 +50,13 @@ class ComposedEngine(Engine):
     reduce_scatters: frozenset[tuple[str, str]]
 
     def __init__(self, rank: int) -> None:
-        self.rank = rank
+        self.rank, self.channel = rank, 0
+
+    def on_channel(self, channel: int) -> "ComposedEngine":
+        """The same engine with other groups. A group does its operations in order, so each channel needs its own."""
+        twin = copy.copy(self)
+        twin.channel = channel
+        return twin
 
     @abc.abstractmethod
     def placed(self, x: Array, like: Array | None = None) -> Array:
@@ -104,7 +111,7 @@ class ComposedEngine(Engine):
         members = tuple(sorted(post.group))
         ascending = [post.group.index(member) for member in members]
         sends, receives = ([each[i] for i in ascending if each] for each in (post.send_counts, post.receive_counts))
-        call, buffer = _Call(self, xp, members), post.buffer
+        call, buffer = _Call(self.on_channel(post.channel) if post.channel else self, xp, members), post.buffer
         if collective.kind in ("all_gather", "broadcast"):
             handle = call.all_gather(buffer, receives)
         elif collective.reduction is None:

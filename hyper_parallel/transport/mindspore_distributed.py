@@ -45,14 +45,15 @@ class Mccl(ComposedEngine):
     def __init__(self, xp: Framework, rank: int, world_size: int) -> None:
         super().__init__(rank)
         self.xp, self._target = xp, ms.get_context("device_target")
-        self._groups = {tuple(range(world_size)): communication.GlobalComm.WORLD_COMM_GROUP}
+        self._groups = {(tuple(range(world_size)), 0): communication.GlobalComm.WORLD_COMM_GROUP}
 
     def _group(self, members: Members) -> str:
         """The name of the group, which only its members make."""
-        if members not in self._groups:
-            communication.create_group(group_name(members), list(members))
-            self._groups[members] = group_name(members)
-        return self._groups[members]
+        key = members, self.channel
+        if key not in self._groups:
+            communication.create_group(group_name(*key), list(members))
+            self._groups[key] = group_name(*key)
+        return self._groups[key]
 
     def placed(self, x: Array, like: Array | None = None) -> Array:
         device = self._target if like is None else like.device.partition(":")[0]

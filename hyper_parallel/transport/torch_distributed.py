@@ -95,28 +95,29 @@ class DeviceEngine(ComposedEngine):
         self.xp, self._device_type, self._patience = framework_named("torch"), device_type, patience
         self.all_reduces = self.reduce_scatters = _EXACT.get(backend, frozenset())
         self._world = _backends().of_world(device_type)
-        self._groups = {tuple(range(self._world.size())): self._world}
+        self._groups = {(tuple(range(self._world.size())), 0): self._world}
 
     def _group(self, members: Members) -> Any:
         """A backend for `members`, which only they make.
 
         `new_group` needs all ranks, or else names the group by how many this process has made, which differs.
         """
-        if members not in self._groups:
-            name = group_name(members)
+        key = members, self.channel
+        if key not in self._groups:
+            name = group_name(*key)
             store = dist.PrefixStore(f"{name}/{self._device_type}", dist.group.WORLD.get_group_store())
             kind = type(getattr(self._world, "wrapped_pg", self._world))  # TORCH_DISTRIBUTED_DEBUG wraps it
-            self._groups[members] = _backends().new(kind, store, name, list(members), self.rank, self._patience)
-        return self._groups[members]
+            self._groups[key] = _backends().new(kind, store, name, list(members), self.rank, self._patience)
+        return self._groups[key]
 
     def shut_down(self) -> None:
         """Let our groups finish their work, which NCCL aborts in a backend that is merely dropped.
 
         That can wait for the other members, so all ranks go through their groups in one order.
         """
-        for members in sorted(self._groups):
-            if self._groups[members] is not self._world:
-                self._groups.pop(members).shutdown()
+        for key in sorted(self._groups):
+            if self._groups[key] is not self._world:
+                self._groups.pop(key).shutdown()
 
     def placed(self, x: Array, like: Array | None = None) -> Array:
         device = like.device if like is not None else x.device if x.device.type == self._device_type else None

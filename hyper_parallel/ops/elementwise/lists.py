@@ -201,7 +201,8 @@ class Unscale(Foreach):
             family = [spec for spec in specs if widest(spec.layout.mesh) == root]
             mesh, axes = common_mesh(family), _sharding(family)
             if isinstance(mesh, Stage):
-                mesh, axes = root, [*axes, mesh.pipeline_axis]
+                axes.append(mesh.pipeline_axis)
+                mesh = root
             if hosted(mesh):
                 layout = Layout.replicated(mesh, flag.shape).with_partial(axes, "max")
                 flag = whole(wrap(family[0].xp, [flag] * len(hosted(mesh)), layout), why)

@@ -60,7 +60,7 @@ class Bundle:
 
         With `own`, it sends a copy, so that the given ones may be written before the wait.
         """
-        shards = [_converted(xp, member, self.types.gathered) for member in shards]
+        shards = [converted(xp, member, self.types.gathered) for member in shards]
         if not self.axes:
             return Handle.done(shards)
         if len(shards) == 1:
@@ -81,20 +81,20 @@ class Bundle:
     def differs(self, xp: Framework, member: int, shards: list[Array], gathered: list[Array], why: Why) -> list[Array]:
         """For each of a member's shards that has values, whether its part of the `gathered` ones has others."""
         parts = move(xp, gathered, plan_move(self.gathered[member], self.layouts[member]), why, own=False)
-        pairs = zip(parts, _converted(xp, shards, self.types.gathered))
+        pairs = zip(parts, converted(xp, shards, self.types.gathered))
         return [xp.differs(part, shard) for part, shard in pairs if all(shard.shape) and xp.has_values(shard)]
 
     def start_scatter(self, xp: Framework, terms: Shards, why: Why) -> Handle[Shards]:
         """The adjoint of the gather: each rank's part of the sum of `terms` over the axes."""
         master, _, reduced = self.types
         if not self.axes:
-            return Handle.done([_converted(xp, member, master) for member in terms])
+            return Handle.done([converted(xp, member, master) for member in terms])
         if len(terms) == 1:
-            handle = start_move(xp, _converted(xp, terms[0], reduced), self._scatter, why)
-            return handle.then(lambda member: [_converted(xp, member, master)])
+            handle = start_move(xp, converted(xp, terms[0], reduced), self._scatter, why)
+            return handle.then(lambda member: [converted(xp, member, master)])
         flat = []
         for pieces, held in zip(self._pieces, zip(*terms)):
-            [like] = _converted(xp, [xp.empty((0,), held[0])], reduced)
+            [like] = converted(xp, [xp.empty((0,), held[0])], reduced)
             flat.append(xp.empty((sum(piece.size for _, piece, _ in pieces),), like))
             for member, piece, span in pieces if xp.has_values(flat[-1]) else ():
                 xp.write(xp.reshape(xp.read(flat[-1], span), piece.shape), (), xp.read(held[member], piece.where))
@@ -111,10 +111,10 @@ class Bundle:
                 start = stop
         if self.types.reduced == self.types.master:
             return [list(map(xp.clone, member)) for member in members]
-        return [_converted(xp, member, self.types.master) for member in members]
+        return [converted(xp, member, self.types.master) for member in members]
 
 
-def _converted(xp: Framework, shards: list[Array], dtype: DType) -> list[Array]:
+def converted(xp: Framework, shards: list[Array], dtype: DType) -> list[Array]:
     """`shards` in another type, or themselves if they have it."""
     if xp.dtype(shards[0]) == dtype:
         return shards

@@ -10,14 +10,18 @@ from hyper_parallel.base.modules import Module, Modules, Slot, modules_of, scope
 from hyper_parallel.base.recording import Kind, listener, under_way
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import GatheredCopy
-from hyper_parallel.layout import Axis, clash
-from hyper_parallel.tensor import TensorSpec, is_dtensor
+from hyper_parallel.layout import Axis, Stage, clash
+from hyper_parallel.tensor import TensorSpec, hosted, is_dtensor, spec_of
+from hyper_parallel.tensor.stages import placeholder
 from hyper_parallel.tensor.trace import traced_from_here
-from hyper_parallel.training.fully_shard.bundles import Shards
+from hyper_parallel.training.fully_shard.bundles import Shards, converted
 from hyper_parallel.training.fully_shard.gathering import Gathering, Regathered, grouped
 from hyper_parallel.training.fully_shard.precision import Precision, Types
 from hyper_parallel.training.fully_shard.saving import Saver
 from hyper_parallel.training.fully_shard.schedule import Schedule
+
+Wanted = tuple[Slot, tuple[Axis, ...], Types]
+"""A parameter, the axes to gather it over, and its types."""
 
 
 def default_layers(modules: Modules, module: Module) -> Iterator[Module]:
@@ -81,6 +85,9 @@ class Layer:
         if self._casts_inputs:
             args, kwargs = self.policy.precision.cast_inputs((args, kwargs))
         wanted = self._wanted()
+        if elsewhere := list(filter(_is_elsewhere, wanted)):
+            with _gathered_elsewhere(modules_of(self._module), elsewhere):
+                return self.call(forward, *args, **kwargs)
         if not wanted and self._slots:
             return forward(*args, **kwargs)
         if under_way and (recorder := listener.get()) is not None:  # a replay finds its own gatherings
@@ -104,9 +111,9 @@ class Layer:
 
     def gatherings(self) -> list[Gathering]:
         """For what the slots hold now, if that is split or of another type. A tied parameter is there once."""
-        return grouped(modules_of(self._module), self._wanted())
+        return grouped(modules_of(self._module), [each for each in self._wanted() if not _is_elsewhere(each)])
 
-    def _wanted(self) -> list[tuple[Slot, tuple[Axis, ...], Types]]:
+    def _wanted(self) -> list[Wanted]:
         modules, wanted = modules_of(self._module), {}
         for slots, axes in (self._unsplit, ()), (self._slots, self._axes):
             for slot in slots:
@@ -133,6 +140,26 @@ def _refuse_empty_shards(module: Module, inputs: Tree) -> None:
                 f"MindSpore cannot take a gradient within a gradient through the fully sharded {type(module).__name__}"
                 f" while its input {spec!r} leaves a rank empty. Give every rank a row, or use hp.shard_module."
             )
+
+
+def _is_elsewhere(wanted: Wanted) -> bool:
+    """Whether a parameter lies on a stage of a pipeline that this process is not running."""
+    mesh = wanted[0].tensor.spec.layout.mesh
+    return type(mesh) is Stage and not hosted(mesh)
+
+
+@contextlib.contextmanager
+def _gathered_elsewhere(modules: Modules, wanted: list[Wanted]) -> Iterator[None]:
+    """A block in which parameters of other stages have the specs that they have there, so that ops infer the same."""
+    with contextlib.ExitStack() as stack:
+        for slot, axes, types in wanted:
+            x, xp = slot.tensor, slot.tensor.spec.xp
+            [like] = converted(xp, [xp.empty((0,), x.shards[0])], types.gathered)
+            spec = spec_of(x.spec.layout.without(axes), types.gathered, xp)
+            with modules.recording():
+                shards = [placeholder(xp, like, x.shards[:1])]
+            stack.callback(GatheredCopy(x, slot.path, shards, spec, modules.no_grad, lambda: None).release)
+        yield
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,8 +1,9 @@
 """Cuts a batch into micro-batches."""
 
 import itertools
+from typing import cast
 
-from hyper_parallel.base import ArgumentError, tree
+from hyper_parallel.base import ArgumentError, Array, tree
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import is_tensor
 from hyper_parallel.layout import Split
@@ -50,7 +51,7 @@ def _part(batch: Tree, rows: slice) -> Tree:
 
 
 def _rows(x: Operand, rows: slice) -> Operand:
-    part = x[rows]
+    part = cast(Array, x)[rows]
     if not isinstance(x, DTensor):
         return part
     layout = x.spec.layout

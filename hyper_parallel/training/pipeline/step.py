@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from typing import cast
 
 from hyper_parallel.base import Array, Framework, LayoutError, tree
 from hyper_parallel.base.passes import Passes, passes_for
@@ -176,9 +177,9 @@ class _Run:
             self._lines.append(line)
             self._passes.watch(line.parameters())
 
-    def _on_last_stage(self, loss: object) -> DTensor:
-        if not is_tensor(loss) or tuple(loss.shape) not in ((), (1,)):  # type: ignore[attr-defined]
-            found = f"a tensor of shape {tuple(loss.shape)}" if is_tensor(loss) else f"a {type(loss).__name__}"  # type: ignore[attr-defined]
+    def _on_last_stage(self, loss: Operand) -> DTensor:
+        if not is_tensor(loss) or tuple(loss.shape) not in ((), (1,)):
+            found = f"a tensor of shape {tuple(loss.shape)}" if is_tensor(loss) else f"a {type(loss).__name__}"
             raise TypeError(f"The loss_fn of hp.pipeline_step must return one number as a tensor, but gave {found}.")
         loss = on_stage(loss, self._last, _NAME) if isinstance(loss, DTensor) else replicated(loss, self._last, _NAME)
         is_linear = all(reduction in ("sum", "avg") for _, reduction in loss.spec.layout.pending)
@@ -200,7 +201,8 @@ class _Run:
             if tensor.requires_grad:
                 grads = list(map(self._passes.take, self._copies[id(tensor.shards[0]), stage.number]))
                 like, layout = self._passes.detached(tensor.shards[0]), stage.adopted(tensor.spec.layout)
-                returned = start_transfer(self._xp, grads or [like], layout, tensor.device_mesh, _TIE.backward())
+                home = cast(Stage, tensor.device_mesh)
+                returned = start_transfer(self._xp, grads or [like], layout, home, _TIE.backward())
                 for shard, grad in zip(tensor.shards, returned.wait()):
                     self._passes.add(shard, grad)
 
@@ -209,7 +211,8 @@ class _Run:
         xp, passes, last = self._xp, self._passes, self._last
         total = None
         if self._losses:
-            total = moved(functools.reduce(operator.add, self._losses), self._loss_layout(last), _LOSS)
+            total = functools.reduce(operator.add, self._losses)
+            total = moved(total, Layout.replicated(last, total.spec.shape), _LOSS)
         own = {"loss": total is not None and [total.spec.shape, total.spec.dtype.name], "unused": passes.unused()}
         rows = share_values(tuple(sorted(self._mesh.rank_list)), own, _LOSS)
         if total is None:
@@ -218,9 +221,6 @@ class _Run:
         gradients = passes.finish({number for row in rows for number in row["unused"]})
         loss = moved(total, Layout.replicated(self._mesh, total.spec.shape), _LOSS)
         return loss if gradients is None else (loss, gradients)
-
-    def _loss_layout(self, mesh: DeviceMesh) -> Layout:
-        return Layout.replicated(mesh, self._losses[0].spec.shape)
 
 
 @contextlib.contextmanager

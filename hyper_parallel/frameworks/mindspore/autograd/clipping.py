@@ -1,6 +1,7 @@
 """Clipping by norm. MindSpore reduces one tensor at a time, which could cost a collective for each."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from mindspore import Tensor, float32, float64, nn, ops
@@ -9,7 +10,7 @@ from hyper_parallel.dispatch import common_mesh
 from hyper_parallel.frameworks.mindspore import private
 from hyper_parallel.frameworks.mindspore.missed_calls import holds_dtensor
 from hyper_parallel.frameworks.mindspore.patching import Original
-from hyper_parallel.layout import Layout
+from hyper_parallel.layout import Layout, Stage
 from hyper_parallel.tensor import DTensor, Why, moved, replicated, whole
 
 _WHY = Why("clipping by norm", "the norm is taken over all shards", asked=True)
@@ -43,7 +44,20 @@ def _sums(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def _together(scalars: Sequence[Tensor], reduction: str) -> Tensor:
     """The scalars' values, stacked. Each is first made pending over the axes that any is, which moves nothing."""
+    by_stage = defaultdict[Stage | None, list[int]](list)
+    for place, x in enumerate(scalars):
+        by_stage[x.device_mesh if isinstance(x, DTensor) and isinstance(x.device_mesh, Stage) else None].append(place)
+    if len(by_stage) > 1:  # a collective for each stage of a pipeline
+        values = {
+            place: value
+            for places in by_stage.values()
+            for place, value in zip(places, _together([scalars[place] for place in places], reduction))
+        }
+        widest = float64 if any(x.dtype == float64 for x in scalars) else float32
+        return ops.stack([values[place].astype(widest) for place in range(len(scalars))])
     specs = [x.spec for x in scalars if isinstance(x, DTensor)]
+    if not specs:
+        return ops.stack([x.astype(float64) for x in scalars])
     mesh = common_mesh(specs)
     axes = sorted({axis.name for spec in specs for axis in spec.layout.pending_axes})
     layout = Layout.replicated(mesh, ()).with_partial(axes, reduction)

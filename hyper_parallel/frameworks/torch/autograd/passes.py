@@ -18,10 +18,11 @@ class TorchPasses(Passes):
 
     def __init__(self) -> None:
         super().__init__()
-        self.anchor = torch.empty(0, requires_grad=True)
+        self.anchor = self.leaf(torch.empty(0))
 
     def leaf(self, x: Tensor) -> Tensor:
         leaf = x.detach().requires_grad_()
+        leaf._accumulator = None  # it is none of the user's plain leaves
         self.leaves[id(leaf)] = leaf
         return leaf
 
