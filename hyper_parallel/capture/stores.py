@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.capture.inputs import Inputs
 from hyper_parallel.capture.state import CONTAINERS, Unrecordable, attributes_of, digest, items_of
-from hyper_parallel.capture.templates import refill
+from hyper_parallel.capture.templates import is_unchanged, refill
 
 
 class Contents(NamedTuple):
@@ -60,7 +60,9 @@ class Stores:
                 known[place] = new = Contents.of(old.owner)
                 items = None if _are_same(old.items or (), new.items or ()) else new.items
                 changed = {
-                    name: item for name, item in new.attributes.items() if old.attributes.get(name, old) is not item
+                    name: item
+                    for name, item in new.attributes.items()
+                    if not is_unchanged(old.attributes.get(name, old), item)
                 }
                 removed = [name for name in old.attributes if name not in new.attributes]
                 if items is not None or changed or removed:

@@ -169,6 +169,11 @@ def refill(value: Any, items: Sequence[Any] | None, attributes: dict[str, Any]) 
         own.clear()
         own.update({name: item for name, item in attributes.items() if name not in slots})
     for name in slots:
-        if name in attributes and getattr(value, name, MISSING) is not attributes[name]:
+        if name in attributes and not is_unchanged(getattr(value, name, MISSING), attributes[name]):
             object.__setattr__(value, name, attributes[name])
     return value
+
+
+def is_unchanged(old: object, new: object) -> bool:
+    """An attribute that is a number in C, such as a generator's address, is a new object each time that it is read."""
+    return old is new or (type(old) is type(new) and type(old) in (int, float) and repr(old) == repr(new))

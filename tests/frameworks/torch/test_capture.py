@@ -38,6 +38,15 @@ class Block(nn.Module):
         return x + (branch(y) if self.reentrant is None else checkpoint(branch, y, use_reentrant=self.reentrant))
 
 
+def test_a_generator_of_the_users_goes_on():
+    outcomes = []
+    for compile_ in (lambda step: step, hp.compile):
+        source, x = torch.Generator().manual_seed(1), hp.distribute_tensor(torch.ones(3), MESH)
+        step = compile_(lambda x, source=source: x + torch.randn(3, generator=source))
+        outcomes.append([step(x).tolist() for _ in range(3)])
+    assert outcomes[0] == outcomes[1] and step.compile_statistics.replayed == 2
+
+
 def blocks(reentrant=None):
     return nn.Sequential(Block(reentrant), Block(reentrant))
 
