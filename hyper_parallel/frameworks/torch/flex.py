@@ -36,6 +36,7 @@ def _flex_attention(native: Kernel, query: Tensor, key: Tensor, value: Tensor, *
     operands = [query, key, value]
     if not any(map(is_dtensor, operands)):
         return native(*operands, *args, **kwargs)
+    private.break_graph()
     options = dict(zip(("score_mod", "block_mask", "scale", "enable_gqa", "return_lse", "kernel_options"), args))
     return _distributed(native, operands, **options, **kwargs)
 

@@ -580,14 +580,44 @@ def divert(function: FunctionType, replacement: Kernel) -> None:
     """Have `function` call ``replacement(native, ...)``, under any name that it has been imported by already.
 
     This is for one that asks no `__torch_function__`. Its code is swapped, and finds the rest among its own globals.
+    Where the caller is under `torch.compile`, so is `native`, although the library's code between them is not.
     """
     native = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
     native.__kwdefaults__, name = function.__kwdefaults__, function.__name__
-    function.__globals__.update({f"_native_{name}": native, f"_distributed_{name}": replacement})
-    source = f"lambda *args, **kwargs: _distributed_{name}(_native_{name}, *args, **kwargs)"
+    frames = torch._C._dynamo.eval_frame
+
+    def forwarding(call: str, **names: object) -> FunctionType:
+        """A function that is not among the library's, which keep `torch.compile` from all that they call."""
+        made: FunctionType = eval(
+            compile(f"lambda *args, **kwargs: {call}*args, **kwargs)", f"<{name}>", "eval"), names
+        )
+        return made
+
+    def under(compiler: object, /, *args: Any, **kwargs: Any) -> Any:
+        before = frames.set_eval_frame(compiler)
+        try:
+            return compilable(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(before)
+
+    def run(compiler: object, /, *args: Any, **kwargs: Any) -> Any:
+        return replacement(functools.partial(under, compiler) if compiler else native, *args, **kwargs)
+
+    compilable = forwarding("native(", native=native)
+    asking = {"is_traced": torch.compiler.is_compiling, "compiler": frames.get_eval_frame_callback}
+    entry = forwarding("run(None if is_traced() else compiler(), ", run=run, **asking)
+    only_itself = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(entry.__code__, only_itself)
+    function.__globals__[f"_diverted_{name}"] = entry
     function.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    function.__code__ = eval(compile(source, function.__code__.co_filename, "eval")).__code__.replace(co_name=name)
+    function.__code__ = forwarding(f"_diverted_{name}(").__code__.replace(co_name=name)
     function.__defaults__ = function.__kwdefaults__ = None
+
+
+def break_graph() -> None:
+    """End the graph that `torch.compile` is tracing, if it is."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break()
 
 
 # Masks of transformers. They are here and not in hf/, since a program that writes its own plan never imports that.

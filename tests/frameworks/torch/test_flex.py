@@ -149,12 +149,14 @@ def test_captured_tensors_are_found_wherever_code_can_reach_them():
     assert total() == 6
 
 
-def test_a_compiled_call_reads_a_distributed_global_anew(monkeypatch):
+def test_a_compiled_call_compiles_the_kernel_and_reads_a_distributed_global_anew(monkeypatch):
     monkeypatch.setattr(flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", False)
-    compiled, whole = torch.compile(flex_attention, backend="eager"), torch.randn(1, 2, 3, 8)
+    graphs, whole = [], torch.randn(1, 2, 3, 8)
+    compiled = torch.compile(flex_attention, backend=lambda graph, _: graphs.append(graph.code) or graph)
     x = hp.distribute_tensor(whole, ON(None, "tp", None, None))
     for slopes in torch.rand(2, 2):
         monkeypatch.setitem(globals(), "SHIFT", hp.distribute_tensor(slopes, ON("tp")))
         found = compiled(x, x, x, lambda score, row, head, q, k: score * SHIFT[head])
         wanted = torch.nn.functional.scaled_dot_product_attention(whole * slopes[:, None, None], whole, whole)
         torch.testing.assert_close(found.full_tensor(), wanted)
+    assert any("higher_order.flex_attention" in code for code in graphs)
