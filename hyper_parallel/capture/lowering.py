@@ -1,6 +1,7 @@
 """Finds the kernels and moves that one call on DTensors comes down to, if it is nothing more than those."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +15,9 @@ from hyper_parallel.capture.templates import Template, Templating, Value
 from hyper_parallel.dispatch import Args, Kwargs
 from hyper_parallel.dispatch.executor import Executable
 from hyper_parallel.tensor import DTensor, Storage, is_copy, is_dtensor
-from hyper_parallel.tensor.dtensor import remembered_shards
+from hyper_parallel.tensor.dtensor import remembered_shards, replicated_shards
+
+_REPLICATED = inspect.unwrap(replicated_shards)
 
 
 class Lowering:
@@ -126,6 +129,17 @@ class Lowering:
         self._values[id(result)] = result, Value(self._frontend.describe(result))
         return self._values[id(result)][1]
 
+    def _is_new(self, node: Node) -> bool:
+        """False for a plain tensor's second entry to a mesh, if that only has the ranks compare the same values."""
+        if node.function is not _REPLICATED or any(node.sets()):
+            return True
+        xp, value, layout = node.args[:3]
+        x = next(array for array, each in self._values.values() if each is value)
+        entry, entered = (value, xp.version(x), layout, *node.kwargs.values()), self._registers.entered
+        is_new = entry not in entered
+        entered.add(entry)
+        return is_new
+
     def _values_of(self, arrays: list[Array]) -> list[Value]:
         return [self._values[id(array)][1] for array in arrays]
 
@@ -148,7 +162,7 @@ class Lowering:
         ):
             return False
         values = self._values_of
-        registers.nodes += needed(self._nodes, values(arrays), Compute)
+        registers.nodes += filter(self._is_new, needed(self._nodes, values(arrays), Compute))
         for x in new:
             if isinstance(x, DTensor):
                 registers.add(x, shards=values(x.shards))

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,7 @@ class Registers:
 
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, self.nodes = inputs, list[Node]()
+        self.entered: set[Hashable] = set()  # the plain tensors that the ranks are to compare
         self._registers: dict[int, Register] = {}
         self._taken: dict[tuple[int, int], Value] = {}
         self._carried = {id(each): (2, place) for place, each in enumerate(inputs.carried)}

@@ -254,13 +254,17 @@ class Layout:
         return bool(self.pending)
 
     def with_pending(self, pending: Iterable[tuple[Axis, str]]) -> "Layout":
-        return self._new(self.mesh, self._splits, self._entries, tuple(pending))
+        pending = tuple(pending)
+        if self._hash is not None and pending == self.pending:  # one in use can no longer be changed in place
+            return self
+        return self._new(self.mesh, self._splits, self._entries, pending)
 
     def with_partial(self, axis: str | int | Sequence[str], op: str | None = "sum") -> "Layout":
         """This layout with `op` pending along `axis` (or several axes), or with nothing pending there for None."""
         axes = self.mesh.axes_named(axis)
         kept = [item for item in self.pending if not clash(item[0], axes)]
-        return self.with_pending(kept + ([] if op is None else [(each, canonical_reduction(op)) for each in axes]))
+        added = [] if op is None else [(each, canonical_reduction(op)) for each in axes]
+        return self._new(self.mesh, self._splits, self._entries, (*kept, *added))
 
     def set_partial_by_dev_axis(self, axis: str | int, op: str | None) -> None:
         """`with_partial` in place, for a layout fresh from a call."""

@@ -55,6 +55,8 @@ def planned(
     `polled` are the meshes whose ranks have just polled each other and will compare plans in any case, even if the
     `graph` could not be read. It is None for a pass inside another.
     """
+    if graph is not None and _is_local(graph):
+        return UNPLANNED
     survey = _Survey(graph, is_deferred)
     meshes = survey.meshes() if graph else list(polled or ())
     if not meshes:
@@ -74,6 +76,22 @@ def planned(
     if receiver and all(row == own for row in rows):
         schedule.overlap(receiver, overlap.buckets, overlap.weights, overlap.marks)
     return schedule
+
+
+def _is_local(graph: Graph) -> bool:
+    """Whether no node has a sum to place. Finding that out takes a fraction of a survey's time, and stops early."""
+    stack = [node for node, _ in graph.roots]
+    seen = {None, *stack}
+    while stack:
+        node = stack.pop()
+        meaning = graph.meaning(node)
+        if type(meaning) is Mark or (type(meaning) is Leaf and meaning.spec.layout.replicated_axes):
+            return False
+        for each, _ in node.next_functions:
+            if each not in seen:
+                seen.add(each)
+                stack.append(each)
+    return True
 
 
 def _checksum(value: object) -> int:
