@@ -26,7 +26,8 @@ class Kind(enum.Enum):
 class Listener(Protocol):
     """A recording, as `capture.Recorder` describes it."""
 
-    is_inside_call: bool
+    @property
+    def is_inside_call(self) -> bool: ...
 
     def call(
         self, kind: Kind, function: Kernel, args: Sequence[Any], kwargs: dict[str, Any], run: Kernel | None = None

@@ -259,7 +259,8 @@ class Compiled(Wrapper):
 
 def _compiled_module(module: Module, backend: str) -> Module:
     """An instance of a subclass that shares all attributes with `module`, so that its `generate` replays too."""
-    kind, compiled = type(module), Compiled(module, backend)
+    kind: Any = type(module)
+    compiled = Compiled(module, backend)
     members = {
         "__call__": staticmethod(compiled),
         "__reduce_ex__": lambda *_: (compile, (module, backend)),

@@ -106,8 +106,8 @@ class Lowering:
         try:
             if current_modes(self._frontend) != self._modes:
                 raise Unrecordable("changes modes")
-            templates = Templating(self._value_of).of((tuple(args), kwargs))
-            self._nodes.append(kind(function, *templates, self._bind(result), self._modes, site, has_effects))
+            listed, named = Templating(self._value_of).of((tuple(args), kwargs))
+            self._nodes.append(kind(function, listed, named, self._bind(result), self._modes, site, has_effects))
         except Unrecordable:
             self.has_failed |= not is_optional
         return result
@@ -167,7 +167,7 @@ class Lowering:
             if isinstance(x, DTensor):
                 registers.add(x, shards=values(x.shards))
             else:
-                registers.add(x, *values([x]))
+                registers.add(x, values([x])[0])
         for x in holders:
             registers.register_of(x).settled = values(remembered_shards(x))
         for x in self.tensors:

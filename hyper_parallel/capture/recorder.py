@@ -28,6 +28,9 @@ from hyper_parallel.dispatch.dispatcher import observed
 from hyper_parallel.dispatch.executor import Executable
 from hyper_parallel.tensor.trace import active_traces
 
+Templates = tuple[Template, Template]
+"""Of the positional and the named arguments of a call."""
+
 Past = Callable[[Kernel], Any]
 """Gives the result of a call that a replay has made already, if it is a call of this function."""
 
@@ -170,7 +173,7 @@ class Recorder:
             return functools.partial(self._calling_back, function, args, kwargs, templates)
         return functools.partial(self._plain, kind, function, args, kwargs, templates)
 
-    def _plain(self, kind: Kind, function: Kernel, args: Args, kwargs: Kwargs, templates: Template) -> Any:
+    def _plain(self, kind: Kind, function: Kernel, args: Args, kwargs: Kwargs, templates: Templates) -> Any:
         with self._deaf():
             tensors, version = tree.leaves((args, kwargs), self._registers.is_leaf), self._frontend.xp.version
             is_static, before = kind in (Kind.PURE, Kind.WRITE), self._metadata(tensors)
@@ -209,7 +212,7 @@ class Recorder:
                 self._add_call_out(function, lowering.boxed_arguments(), result)
         return result
 
-    def _before_callback(self, kind: Kind, args: Args, kwargs: Kwargs, templates: Template) -> tuple[Args, Template]:
+    def _before_callback(self, kind: Kind, args: Args, kwargs: Kwargs, templates: Templates) -> tuple[Args, Templates]:
         """The code that a call-out runs may read what the step has stored so far."""
         self._add_stores()
         functions = [each for each in (*args, *kwargs.values()) if callable(each) and not isinstance(each, type)]
@@ -224,7 +227,7 @@ class Recorder:
         parts[place] = Build(functools.partial, (replay, parts[place]))
         return listed, (tuple(parts), templates[1])
 
-    def _calling_back(self, function: Kernel, args: Args, kwargs: Kwargs, templates: Template) -> Any:
+    def _calling_back(self, function: Kernel, args: Args, kwargs: Kwargs, templates: Templates) -> Any:
         with self._deaf():
             passed = _data_among(args, kwargs)
             before = self._outline(passed)
@@ -246,7 +249,7 @@ class Recorder:
             self._undoing.append(Value())
             self._registers.nodes.append(Glue(store, arguments, {}, self._undoing[-1], has_effects=True))
 
-    def _add_call_out(self, function: Kernel, templates: Template, result: object) -> None:
+    def _add_call_out(self, function: Kernel, templates: Templates, result: object) -> None:
         registers, raw, site = self._registers, Value(), self._site()
         registers.nodes.append(CallOut(function, *templates, raw, current_modes(self._frontend), site, True))
         expected, leaves = self.inputs.outline(result)

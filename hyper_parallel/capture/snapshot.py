@@ -1,5 +1,6 @@
 """All that a step can reach through its code and its models, and a quick test that none of it has been replaced."""
 
+import dis
 import functools
 import operator
 import os
@@ -24,6 +25,7 @@ from hyper_parallel.capture.state import (
     digest,
     is_library,
     is_users,
+    kind_of,
     slots_of,
     spelled,
     tags_of,
@@ -123,7 +125,7 @@ class Snapshot(Walk):
         super()._enter_object(value, path)
 
     def _attributes(self, value: Any, path: Path) -> Mapping[str, Any]:
-        kind, own = type(value), getattr(value, "__dict__", None)
+        kind, own = kind_of(value), getattr(value, "__dict__", None)
         if kind is MethodType:
             return {}
         slots = {name: self._probe(getattr, value, name, MISSING)() for name in slots_of(kind)}
@@ -153,11 +155,11 @@ class Snapshot(Walk):
             self._variable((path, name), getattr, function, name)
         self._names.update(names)
         self._namespaces[id(function)] = _Namespace(vars(function), path, False, set())
+        used = _operands(function.__code__, "_GLOBAL")  # not `names`: ``optimizer.step()`` reads no global `step`
         namespace = self._globals.setdefault(id(scope), _Namespace(scope, None, False, set()))
-        self._read(namespace, [name for name in scope if name[:2] != "__"] if "globals" in names else names)
-        for name in function.__code__.co_names:
-            if name in sys.modules and name not in scope and not is_library(name):  # it may be imported on the spot
-                self._note_code(sys.modules[name], (None, name))
+        self._read(namespace, [name for name in scope if name[:2] != "__"] if "globals" in used else used)
+        for name in _operands(function.__code__, "IMPORT_NAME"):
+            self.visit(sys.modules.get(name), (None, name))
         if "environ" in names or "getenv" in names:
             self.visit(os.environ, (None, "os.environ"))
 
@@ -193,6 +195,13 @@ class Snapshot(Walk):
             names = [name for name in namespace.members if name in self._names or (reads_any and name[:2] != "__")]
             found |= self._read(namespace, names)
         return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _operands(code: CodeType, ending: str) -> tuple[str, ...]:
+    """The names in the instructions whose own names have this ending."""
+    own = [each.argval for each in dis.get_instructions(code) if each.opname.endswith(ending)]
+    return (*own, *(name for each in code.co_consts if isinstance(each, CodeType) for name in _operands(each, ending)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -78,9 +78,12 @@ def _is_fixed(kind: type) -> bool:
     return is_descriptor or issubclass(kind, (type, ModuleType, *_constant_types))
 
 
+kind_of: Callable[[object], Any] = type  # mypy does not take a class to be hashable
+
+
 def is_constant(value: Any) -> bool:
     """Whether a tape may hold `value` itself."""
-    kind = type(value)
+    kind = kind_of(value)
     if kind is BuiltinMethodType:
         return value.__self__ is None or isinstance(value.__self__, (ModuleType, type))
     return all(map(is_constant, value)) if kind is tuple else _is_fixed(kind)
@@ -125,7 +128,7 @@ def slots_of(kind: type) -> tuple[str, ...]:
 def attributes_of(value: object) -> dict[str, Any]:
     own = getattr(value, "__dict__", None)
     attributes = dict(own) if isinstance(own, dict) and own is not value else {}
-    return attributes | {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
+    return attributes | {name: getattr(value, name) for name in slots_of(kind_of(value)) if hasattr(value, name)}
 
 
 def tags_of(tensor: object) -> list[str]:
@@ -183,7 +186,7 @@ class Walk:
         self._opaque, self._outside = opaque, outside
 
     def visit(self, value: Any, path: Path = None) -> None:
-        kind = type(value)
+        kind = kind_of(value)
         self.paths.append(path)
         if kind in _SCALARS:
             self.signature.append((kind, value))
@@ -196,8 +199,8 @@ class Walk:
         elif is_constant(value):
             self.signature.append((kind, _key_of(value)))
             self._note_code(value, path)
-        elif self._outside is not None and (place := self._outside(value)) is not None:
-            self.signature.append(("input", place))
+        elif self._outside is not None and (found := self._outside(value)) is not None:
+            self.signature.append(("input", found))
         elif len(self.signature) > MOST_OBJECTS:
             raise Unrecordable(f"can reach over {MOST_OBJECTS} objects, such as {spelled(path)}")
         else:
@@ -206,7 +209,7 @@ class Walk:
             self._enter(value, path)
 
     def _enter(self, value: Any, path: Path) -> None:
-        kind = type(value)
+        kind = kind_of(value)
         if isinstance(value, BUFFERS):
             self.buffers.append((value, digest(value)))
             self.signature.append((kind, self.buffers[-1][1]))
@@ -229,7 +232,7 @@ class Walk:
             self._enter_object(value, path)
 
     def _enter_leaf(self, value: Any, path: Path) -> None:
-        self.signature.append(("a leaf", type(value)))
+        self.signature.append(("a leaf", kind_of(value)))
 
     def _enter_object(self, value: Any, path: Path) -> None:
         kind = type(value)
@@ -262,7 +265,7 @@ class Arguments(Walk):
         self.root_paths: list[Path] = []
 
     def _enter(self, value: Any, path: Path) -> None:
-        if _is_root(type(value)) or isinstance(value, self._opaque):
+        if _is_root(kind_of(value)) or isinstance(value, self._opaque):
             self.signature.append(("state", None))
             self._add_root(value, path)
         else:

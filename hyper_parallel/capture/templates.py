@@ -8,7 +8,7 @@ from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
 from hyper_parallel.base import Kernel
-from hyper_parallel.capture.state import MISSING, Unrecordable, attributes_of, is_constant, items_of, slots_of
+from hyper_parallel.capture.state import MISSING, Unrecordable, attributes_of, is_constant, items_of, kind_of, slots_of
 
 Template = Any
 """A `Value`, a `Build`, a tuple, list or dict of templates, or else a constant."""
@@ -164,7 +164,7 @@ def refill(value: Any, items: Sequence[Any] | None, attributes: dict[str, Any]) 
         value.cell_contents = items[0]
         if items[0] is MISSING:
             del value.cell_contents
-    own, slots = getattr(value, "__dict__", None), slots_of(type(value))
+    own, slots = getattr(value, "__dict__", None), slots_of(kind_of(value))
     if own is not None and own is not value:
         own.clear()
         own.update({name: item for name, item in attributes.items() if name not in slots})

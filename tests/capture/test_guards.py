@@ -186,11 +186,12 @@ def test_arguments_are_told_apart():
     assert compare(program) == compiled.Statistics(replayed=12, recorded=13)
 
 
-def test_what_the_step_does_not_name_or_only_passes_on_needs_no_new_recording():
+def test_what_the_step_does_not_name_or_only_passes_on_needs_no_new_recording(monkeypatch):
     def program(compile_):
         holder, batch = Holder(), {}
         step = compile_(lambda: batch["x"] * holder.own)
         for n in range(4):
+            monkeypatch.setitem(globals(), "own", n)  # a global that only shares an attribute's name
             holder.unread, batch["x"] = n, spread(3, 4)
             yield step()
 
