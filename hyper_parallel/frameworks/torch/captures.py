@@ -81,8 +81,8 @@ class _Walk:
             new = self.visit(old := (value.__func__, value.__self__), names | _names_in(value))
             return value if new is old else MethodType(*new)
         if isinstance(value, functools.partial):
-            new = self.visit(old := (value.func, value.args, value.keywords), names | _names_in(value.func))
-            return value if new is old else functools.partial(new[0], *new[1], **new[2])
+            new = self.visit(parts := (value.func, value.args, value.keywords), names | _names_in(value.func))
+            return value if new is parts else functools.partial(new[0], *new[1], **new[2])
         return self._object(value, names)
 
     def _function(self, function: FunctionType, names: frozenset[str]) -> FunctionType:
