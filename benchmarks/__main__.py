@@ -15,6 +15,8 @@ from hyper_parallel.launch.local_job import launch
 NAMES = (
     "dispatch",
     "mindspore_op",
+    "mindspore_dry_run",
+    "mindspore_compiling",
     "redistribution",
     "lookup",
     "routing",
@@ -34,7 +36,7 @@ NAMES = (
     "pretrained",
     "checkpoints",
 )
-OTHER_RANKS = {"mindspore_op": 1, "pretrained": 4, "fully_shard_memory": 4}
+OTHER_RANKS = {"mindspore_op": 1, "mindspore_dry_run": 1, "pretrained": 4, "fully_shard_memory": 4}
 
 
 def measured(name: str) -> list[Result]:

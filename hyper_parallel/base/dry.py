@@ -17,6 +17,14 @@ def needs_values(op: str) -> DataDependentError:
     )
 
 
+def keeps_values(size: int, kind: str) -> bool:
+    """Whether a tensor of so many elements, of this NumPy kind, is really computed if it follows from constants alone.
+
+    Models branch on positions, masks and step counters.
+    """
+    return size <= {"c": 0, "f": 2**10}.get(kind, 2**23)
+
+
 @dataclasses.dataclass
 class Ledger:
     """The bytes that tensors hold, by the phase that made them: setup, forward, backward or update."""

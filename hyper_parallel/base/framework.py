@@ -256,6 +256,10 @@ class Framework(abc.ABC):
             lambda _: [self.empty((0,), like)], lambda _: [self.full(shape, 0, each) for shape, each in forms], sources
         )[0]
 
+    def replayed_grad_mode(self, recorded: Hashable) -> Hashable:
+        """What `grad_mode` gives in a replay, at a place where it gave `recorded` in the recording."""
+        return recorded
+
     def needs_grad(self, x: Array) -> bool:
         """Whether autograd is recording what is done to `x`. The answer is the same on all ranks."""
         return False

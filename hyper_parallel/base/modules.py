@@ -153,6 +153,10 @@ class Modules(abc.ABC):
     def strided(self, x: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
         """A view of the storage of the plain `x`."""
 
+    def blank(self, kind: type) -> Module:
+        """An instance of a class of modules, without attributes."""
+        return object.__new__(kind)
+
     def around_calls(self, module: Module, wrapper: Callable[..., Any]) -> None:
         """Send calls of `module` to ``wrapper(call, *args, **kwargs)``. Unlike a hook, it sees every way out."""
         call = functools.partial(getattr(type(module), self.call_method), module)

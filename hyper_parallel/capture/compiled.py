@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.base import Kernel, framework_of
 from hyper_parallel.base.callsite import user_frame
-from hyper_parallel.base.modules import Module, is_module
+from hyper_parallel.base.modules import Module, is_module, modules_of
 from hyper_parallel.base.recording import listener, under_way
 from hyper_parallel.capture.frontend import Frontend, frontend_named
 from hyper_parallel.capture.inputs import Inputs, Signature, signature_of
@@ -267,7 +267,7 @@ def _compiled_module(module: Module, backend: str) -> Module:
         "__module__": kind.__module__,
         "compile_statistics": compiled.compile_statistics,
     }
-    twin = object.__new__(type(kind)(kind.__name__, (kind,), members))
+    twin = modules_of(module).blank(type(kind)(kind.__name__, (kind,), members))
     object.__setattr__(twin, "__dict__", vars(module))
     return twin
 

@@ -256,7 +256,8 @@ def settlement_of(tensor: DTensor) -> Settlement | None:
 
 
 def with_settlement(tensor: DTensor, settlement: Settlement) -> DTensor:
-    layout, shards, modes = settlement
+    layout, shards, (mode, needs_grad) = settlement
+    modes = tensor.spec.xp.replayed_grad_mode(mode), needs_grad
     tensor._memo = _Memo(layout, shards, (*modes, *_memo_state(tensor, shards)[2:]))
     return tensor
 

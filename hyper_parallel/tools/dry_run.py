@@ -40,7 +40,7 @@ def dry_run(
         mesh: a mesh, or its axes as in ``{"dp": 128, "tp": 8}``.
         bandwidth: the bytes that a rank can receive in a second, along each axis or along all.
         rank: the rank to run as. By default it is the first, which has the largest of uneven shards.
-        framework: PyTorch runs on shapes alone. "mindspore" and "numpy" compute this rank's share, on made-up data.
+        framework: "torch" and "mindspore" run on shapes alone. "numpy" computes this rank's share, on made-up data.
     """
     if not callable(build) or not callable(step) or is_module(build):
         raise TypeError(
@@ -67,7 +67,7 @@ def dry_run(
         with trace() as traced:
             step(*arguments)
         ledger.enter("setup")
-        memory = _memory(arguments, ledger if framework == "torch" else None)
+        memory = _memory(arguments, None if framework == "numpy" else ledger)
     return DryRun(mesh, transport.rank, traced, transport.received, memory, bandwidths)
 
 
@@ -94,9 +94,9 @@ def _on_host(mesh: DeviceMesh | Mapping[str, int]) -> DeviceMesh:
 
 def _shapes_only(framework: str, ledger: Ledger) -> contextlib.AbstractContextManager[None]:
     framework_named(framework)
-    if framework != "torch":
+    if framework == "numpy":
         return contextlib.nullcontext()
-    return importlib.import_module("hyper_parallel.frameworks.torch.dry").shapes_only(ledger)
+    return importlib.import_module(f"hyper_parallel.frameworks.{framework}.dry").shapes_only(ledger)
 
 
 def _check_framework(tensors: list[Array], framework: str) -> None:

@@ -12,6 +12,7 @@ import hyper_parallel as hp
 from hyper_parallel.tools.layout_cases import laid_out
 from tests.dispatch.test_random_programs import REFUSALS, Author, functions
 from tests.support.compiling import compare
+from tests.support.frameworks import ms, ops
 from tests.support.processes import Ranks
 from tests.support.sweeps import EXHAUSTIVE
 
@@ -78,13 +79,56 @@ def attempt(step, mode, inputs, leaves):
         yield str(error)[:30]
 
 
-def check_all(first, count):
+def check_all(first, count, check=check_seed):
     count *= 20 if EXHAUSTIVE else 1
-    assert sum(map(check_seed, range(first, first + count))) > count
+    assert sum(map(check, range(first, first + count))) > count
+
+
+def check_mindspore_seed(seed):
+    """Its programs have either writes or gradients, which are taken inside the step or around it."""
+    writes = seed % 3 == 0
+    author = Author(seed, writes, any_key=False)
+    drawn = author.program()
+    source = source_of(drawn, random.Random(seed)).replace("F.dropout", "dropout").replace("F.no_grad", "no_grad")
+    layouts = [layout for _, layout in drawn.inputs.values()]
+    others = [author.layout(x.shape) for x, _ in drawn.inputs.values()]
+
+    def with_gradients(step):
+        def loss(*inputs):
+            results = step(*inputs)
+            return sum(x.full_tensor().sum() if isinstance(x, hp.DTensor) else x.sum() for x in results), *results
+
+        return hp.value_and_grad(loss, grad_position=range(len(layouts)), has_aux=True)
+
+    def program(compile_):
+        names, rng = functions("mindspore") | {"__name__": __name__}, np.random.default_rng(seed)
+        names["dropout"] = lambda x, p, _: ops.dropout(x, p) if isinstance(x, hp.DTensor) else x
+        exec(source, names := names | {"no_grad": ms._no_grad})
+        step = names["step"]
+        step = (
+            compile_(step) if writes else with_gradients(compile_(step)) if seed % 2 else compile_(with_gradients(step))
+        )
+        base, variant = (layouts, 2), [(others, 2), (layouts, 0.5)][seed // 3 % 2]
+        for placed, scale in (base, base, variant, base):
+            leaves = [ms.Tensor(rng.integers(-3, 4, x.shape), ms.float32) for x, _ in drawn.inputs.values()]
+            inputs = [laid_out(x, layout) if layout else x for x, layout in zip(leaves, placed)]
+            try:
+                yield step(*inputs, scale), inputs
+            except hp.LayoutError as error:
+                yield str(error)[:30]
+
+    try:
+        return compare(program).replayed
+    except Exception as error:
+        raise AssertionError(f"Seed {seed}, in {layouts}:\n{source}") from error
 
 
 def test_simulated():
     check_all(0, 18)
+
+
+def test_mindspore():
+    check_all(0, 3, check_mindspore_seed)
 
 
 MPI, GLOO = Ranks(4, "mpiexec"), Ranks(4, "torchrun")
@@ -93,6 +137,11 @@ MPI, GLOO = Ranks(4, "mpiexec"), Ranks(4, "torchrun")
 @MPI.test
 def test_on_mpi():
     check_all(1000, 4)
+
+
+@MPI.test
+def test_mindspore_on_mpi():
+    check_all(1001, 1, check_mindspore_seed)
 
 
 @GLOO.test

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import hyper_parallel as hp
-from hyper_parallel.base import tree
+from hyper_parallel.base import framework_of, is_array, tree
 from hyper_parallel.tools.layout_cases import laid_out
 
 LAYOUT = hp.Layout((2, 2), ("dp", "tp"))
@@ -25,9 +25,11 @@ def seen(value):
         shards = x.shards if isinstance(x, hp.DTensor) else [x]
         if not isinstance(shards, list):
             return "an expired copy"
+        if not torch.is_tensor(x):
+            return [torch.tensor(framework_of(s).to_numpy(s).copy()) for s in shards], repr(getattr(x, "spec", None))
         return [shard.detach().clone() for shard in shards], repr(getattr(x, "spec", None)), x.requires_grad
 
-    return tree.map_with_paths(described, value, torch.is_tensor)
+    return tree.map_with_paths(described, value, is_array)
 
 
 def assert_identical(found, expected):

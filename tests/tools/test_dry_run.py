@@ -64,7 +64,7 @@ def test_each_framework_has_the_collectives_of_a_real_run_and_the_ranks_bytes_ad
     assert all(report.collectives == real for report in reports)
     assert np.sum([report.received for report in reports], 0).tolist() == [record.bytes for record in real]
     assert [report.memory.parameters for report in reports] == [36, 36, 12, 24, 24, 8]
-    assert (reports[0].memory.peak is None) == ("not measured" in str(reports[0])) == (fw.name != "torch")
+    assert (reports[0].memory.peak is None) == ("not measured" in str(reports[0])) == (fw.name == "numpy")
 
 
 def test_a_mindspore_training_step():

@@ -10,11 +10,14 @@ legacy     ``Sort, (primitive, "Sort", (x,))``      ``(x,)``, and settings in ``
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from mindspore import Parameter, Tensor, ops
+
 from hyper_parallel.base import BoundedCache
+from hyper_parallel.base.recording import listener, under_way
 from hyper_parallel.frameworks.mindspore import host, private
 
 
@@ -23,14 +26,15 @@ class Function:
 
     MindSpore makes a new callable for each call, while the dispatch cache needs one that stays the same. So there is
     one `Function` for each name, and it runs the callable that came last, which is that of the call being served.
+    A recording gets one for each call, which `lasts`.
     """
 
-    __slots__ = ("attrs", "name", "native")
+    __slots__ = ("attrs", "lasts", "name", "native")
     native: Any
-    lasts = False  # the call cache must not run it without the hook, which renews `native`
 
     def __init__(self, name: str, attrs: Mapping[str, Any]) -> None:
         self.name, self.attrs = name, attrs
+        self.lasts = False  # the call cache must not run it without the hook, which renews `native`
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.native(*args, **kwargs)
@@ -62,7 +66,7 @@ same_on_all_ranks: ContextVar[Callable[[str, Any], None] | None] = ContextVar("s
 
 
 def _checked_if_random(name: str, attrs: Mapping[str, Any], kind: type[Function]) -> Function:
-    if not attrs.get("side_effect_hidden") and not _RANDOM.search(name):
+    if not attrs.get("side_effect_hidden") and not is_random(name):
         return kind(name, attrs)
 
     class RandomFunction(kind):  # type: ignore[valid-type, misc]
@@ -81,8 +85,34 @@ _functions: dict[str, Function] = {}
 _legacy: BoundedCache[Function] = BoundedCache(1024)
 
 
+def is_random(name: str) -> bool:
+    return _RANDOM.search(name) is not None
+
+
+def is_in_place(name: str) -> bool:
+    """Whether the primitive or method of this name writes its first argument."""
+    return name.startswith("Inplace") or (name.endswith("_") and not name.endswith("__"))
+
+
+def written_by(name: str, args: Sequence[Any]) -> list[Tensor]:
+    """The tensors that a call may overwrite, as a dispatch mode gets it."""
+    if name.startswith("Inplace") and isinstance(args[0], Tensor):
+        return [args[0]]
+    if not (args and isinstance(args[0], ops.Primitive) and args[0].attrs.get("side_effect_mem")):
+        return []
+    first, *others = args[2]
+    return [x for x in (first, *(each for each in others if isinstance(each, Parameter))) if isinstance(x, Tensor)]
+
+
 def function_for(name: str, native: Callable[..., Any] | None) -> Function:
     function = _functions.get(name) or _functions.setdefault(name, _checked_if_random(name, {}, Function))
+    return _renewed(function, native)
+
+
+def _renewed(function: Function, native: object) -> Function:
+    if under_way and listener.get() is not None:
+        function = type(function)(function.name, function.attrs)
+        function.lasts = True
     function.native = native
     return function
 
@@ -97,5 +127,4 @@ def legacy_function_for(name: str, primitive: Any) -> Function:
     if function is None:
         kind = WritingFunction if attrs.get("side_effect_mem") else LegacyFunction
         function = _legacy.put(key, _checked_if_random(name, attrs, kind))
-    function.native = primitive
-    return function
+    return _renewed(function, primitive)

@@ -12,11 +12,17 @@ from mindspore import Tensor
 
 from hyper_parallel.base import Array
 from hyper_parallel.base.tree import Tree
-from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore import hollow, private
 
 
 def on_host(x: Array) -> bool:
-    return bool(x.device == "CPU")
+    """Whether NumPy can reach the values of `x`."""
+    return x.device == "CPU" and not (hollow.running and hollow.is_hollow(x))
+
+
+def uses_cpu_kernels(x: Array) -> bool:
+    """The same, but a dry run takes the kernels that a real run on the host would."""
+    return x.device in ("CPU", "meta")
 
 
 @functools.cache

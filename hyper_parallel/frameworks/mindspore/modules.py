@@ -11,6 +11,7 @@ from hyper_parallel.base import Array, is_array
 from hyper_parallel.base.modules import PLAN, CastObserver, Memory, Modules, SavingHooks, Slot
 from hyper_parallel.frameworks.mindspore import initializers, private, stale_parameters
 from hyper_parallel.frameworks.mindspore.autograd.gradients import is_higher_order
+from hyper_parallel.frameworks.mindspore.hollow import is_hollow
 from hyper_parallel.frameworks.mindspore.parameter import is_trainable, replace_data
 from hyper_parallel.frameworks.mindspore.patching import Original
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, IDENTITY, check_parameter, parameter_like
@@ -54,6 +55,9 @@ class MindSporeModules(Modules):
     def buffers(self, module: nn.Cell) -> dict[str, Array]:
         return dict(module.named_buffers(recurse=False, remove_duplicate=False))
 
+    def blank(self, kind: type[nn.Cell]) -> nn.Cell:
+        return private.blank_cell(kind)
+
     def replace(self, slot: Slot, tensor: Array) -> None:
         private.set_slot(slot.module, slot.attribute, tensor, slot.is_parameter)
 
@@ -74,7 +78,7 @@ class MindSporeModules(Modules):
         replace_data(parameter, data)
 
     def memory(self, x: Array) -> Memory | None:
-        if not isinstance(x, ms.Tensor) or self.lacks_storage(x) or not x.size:
+        if not isinstance(x, ms.Tensor) or x.has_init or x.is_meta or not x.size:
             return None
         return Memory(x.device, x.data_ptr(), x.shape, tuple(x.stride()), x.itemsize)
 
@@ -94,7 +98,7 @@ class MindSporeModules(Modules):
         return private.is_recording()
 
     def lacks_storage(self, tensor: Array) -> bool:
-        return bool(tensor.has_init or tensor.is_meta)
+        return bool(tensor.has_init or (tensor.is_meta and not is_hollow(tensor)))
 
     def successor(self, declared: Array, value: Array) -> Array:
         return parameter_like(declared, value) if isinstance(declared, ms.Parameter) else value

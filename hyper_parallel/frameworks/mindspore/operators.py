@@ -24,6 +24,9 @@ _CACHED_FUNCTIONS = (
     *("Transpose", "TransposeView", "TransposeExtView", "ExpandDims", "ExpandDimsView", "Squeeze"),
 )
 
+SHORTCUTS = (*_CACHED_METHODS, "__add__", "__sub__", "__mul__", "__truediv__", "__matmul__")
+"""The methods that do not go through those of `Tensor`."""
+
 
 def install() -> None:
     """Call once the adapters are loaded."""

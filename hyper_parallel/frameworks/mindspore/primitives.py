@@ -292,6 +292,9 @@ class MindSporePrimitives(Framework):
     def grad_mode(self) -> Hashable:
         return private.is_recording() and self.recording
 
+    def replayed_grad_mode(self, recorded: Hashable) -> Hashable:
+        return recorded and self.recording
+
     def needs_grad(self, x: Array) -> bool:
         return private.is_tracked(x)
 

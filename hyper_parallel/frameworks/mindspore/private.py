@@ -8,7 +8,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from unittest import mock
 
 import mindspore as ms
@@ -39,7 +39,8 @@ def check_versions(mindspore: str, numpy: str) -> None:
 check_versions(ms.__version__, np.__version__)
 
 with patching.reporting("the private modules"):
-    from mindspore import amp, mint, nn, ops
+    from mindspore import _c_expression, amp, mint, nn, ops
+    from mindspore._c_expression import DeviceManagerConf, MSContext
     from mindspore.common._grad_function import _Function
     from mindspore.dataset.core.config import _config as _dataset_config
     from mindspore.experimental import optim
@@ -79,6 +80,8 @@ _sample = ms.Tensor([0.0])  # for probes. It stays on the host.
 make_subclass: Callable[[type, Array], Array] = ms.Tensor._make_subclass
 is_recording: Callable[[], bool] = _executor._executor.requires_grad
 is_in_forward: Callable[[], bool] = _executor.grad_flag  # under `no_grad` too
+is_nested: Callable[[], bool] = _executor.high_order  # in a gradient function within another
+without_modes = _c_expression._DisableMsDispatchMode
 no_grad = _api._no_grad
 softmax = _inner.softmax_impl  # `ops.softmax` without its checks in Python
 as_strided = ms.ops.auto_generate.as_strided
@@ -86,6 +89,7 @@ with_ids = _composite._combine_with_ids
 set_dataset_seed = _dataset_config.set_seed  # the public one also seeds Python and NumPy
 checkpoint_path: Callable[[object, str, str], str] = _serialization._check_save_obj_and_ckpt_file_name
 dtype_of_python_type: Callable[[type], ms.Type] = ms.dtype._pytype_to_dtype
+set_user_data, user_data = ms.Tensor._set_user_data, ms.Tensor._get_user_data  # kept on the native tensor
 train_unsunk, evaluate_unsunk = Model._train_process, Model._eval_process
 
 
@@ -96,6 +100,34 @@ def is_tracked(x: Array) -> bool:
 
 def version(x: Array) -> int:
     return int(x._version)
+
+
+def current_device() -> str:
+    return str(DeviceManagerConf.get_instance().get_device_target())
+
+
+@contextlib.contextmanager
+def on_device(name: str) -> Iterator[None]:
+    """`ms.DeviceCtx`, but quick enough to enter for each op."""
+    before, number = current_device(), DeviceManagerConf.get_instance().get_device_id()
+
+    def switch(target: str) -> None:
+        MSContext.get_instance().set_device_target_inner(target)
+        DeviceManagerConf.get_instance().set_device(target, number, False)
+
+    switch(name)
+    try:
+        yield
+    finally:
+        switch(before)
+
+
+@functools.cache
+def op_named(name: str) -> Callable[..., Any] | None:
+    """Starts afresh an op that a dispatch mode has caught, whose own callable has settled on a device already."""
+    found = (each for each in dir(_c_expression) if each.replace("_", "") == f"pyboost{name.lower()}")
+    native, primitive = getattr(_c_expression, next(found, ""), None), ops.Primitive(name)
+    return native and (lambda *args: native(primitive, [tuple(x) if type(x) is list else x for x in args]))
 
 
 class _Node(_Function):
@@ -159,6 +191,28 @@ def saving_node(forward: SavingForward, backward: SavingBackward, inputs: list[A
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
+class _KernelNode(_Function):
+    apply = vars(_Node)["apply"]
+
+    @staticmethod
+    def forward(ctx: "_KernelNode", parts: Callable[[], tuple[Any, ...]], *inputs: Array) -> tuple[Array, ...]:
+        outputs, saved, ctx.run_backward = parts()
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        ctx.mark_dirty(*(x for x in outputs if any(x is each for each in inputs)))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: "_KernelNode", *grads: Array) -> tuple[Array, ...]:
+        return None, *ctx.run_backward([*grads, *ctx.saved_tensors])
+
+
+def kernel_node(inputs: list[Array], outputs: list[Array], saved: list[Array], backward: ArraysFunction) -> list[Array]:
+    """Stands for a kernel that made or wrote `outputs`. `backward` gets their gradients, and then what was `saved`."""
+    results = _KernelNode.apply([(outputs, saved, backward)].pop, *inputs)
+    return list(results) if isinstance(results, tuple) else [results]
+
+
 class GraphNode:
     """A node of the autograd graph. MindSpore makes a new object each time that it shows one, so these compare ids."""
 
@@ -168,7 +222,7 @@ class GraphNode:
         self.name: str = native.name()
         self.leaf_name = self.name if native.is_leaf() else None
         self.label = getattr(native, "label", None) if isinstance(native, _Node) else None
-        self.is_users = isinstance(native, _Function) and not isinstance(native, _Node)
+        self.is_users = isinstance(native, _Function) and not isinstance(native, (_Node, _KernelNode))
 
     def age(self) -> int:
         """The engine runs the node with the greatest first."""
@@ -267,6 +321,9 @@ SEAMS = {
     # MindSpore logs a warning about a tensor that is left half made.
     "constructor": Seam(sys.modules[ms.Tensor.__module__], "_init", lambda: ms.Tensor(0.0), interrupt=False),
     "assign value": Seam(ms.Tensor, "assign_value_cpp", lambda: _sample.assign_value(_sample)),
+    "initialization": Seam(
+        ms.Tensor, "init_data", lambda: looked_up(ms.Parameter._get_parameter_new_args, "init_data", ms.Tensor)
+    ),
     "jit call": Seam(JitExecutor, "__call__", lambda: looked_up(_api._jit_ast, "_JitExecutor").__call__),
     "jit compile": Seam(JitExecutor, "compile", lambda: looked_up(JitExecutor.__call__, "compile", JitExecutor)),
     "cell compile": Seam(CellCompiler, "compile", lambda: looked_up(nn.Cell.compile, "_cell_graph_executor.compile")),
@@ -371,6 +428,47 @@ def around(seam: str, wrapper: Callable[..., Any]) -> None:
     patching.wrap(seam, SEAMS[seam], wrapper)
 
 
+@contextlib.contextmanager
+def within(seam: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`around`, for the length of a block."""
+    owner, name, *_ = SEAMS[seam]
+    with mock.patch.object(owner, name, getattr(owner, name)):
+        around(seam, wrapper)
+        yield
+
+
+class EntryPoint(NamedTuple):
+    """A native function that Python code calls with tensors."""
+
+    owner: type | types.ModuleType
+    name: str
+    takes_primitive: bool = False  # as its first argument, which then gives the call its name
+
+
+@functools.cache
+def op_entry_points() -> list[EntryPoint]:
+    """Where ops start, above autograd. A dispatch mode is below that, and is shown other objects than the caller's."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("mindspore.ops.")]
+    is_native = lambda name, value: value is vars(_c_expression).get(name)  # noqa: E731
+    members = [
+        (module, *item) for module in (*modules, sys.modules[ms.Tensor.__module__]) for item in vars(module).items()
+    ]
+    points = [
+        EntryPoint(module, name, name.startswith("pyboost_"))
+        for module, name, value in members
+        if (name.startswith("pyboost_") or name.endswith("_instance")) and is_native(name, value)
+    ]
+    points += [EntryPoint(kind, "__call__") for name, kind in vars(_inner).items() if name.startswith("_Pyboost")]
+    is_op = lambda name: type(vars(_NativeTensor)[name]) is type(vars(_NativeTensor)["add"])  # noqa: E731
+    methods = [name for name in vars(_NativeTensor) if is_op(name) and _takes_operands(name)]
+    points += [EntryPoint(ms.Tensor, name) for name in methods if name not in vars(ms.Tensor)]
+    points += [EntryPoint(ms.Parameter, name) for name in methods if name in vars(ms.Parameter)]
+    return [*points, EntryPoint(Executor, "run_op_async"), *(EntryPoint(ms.Tensor, name) for name in _SUBSCRIPTS)]
+
+
+_SUBSCRIPTS = ("__getitem__", "__setitem__")
+
+
 def around_custom_functions(wrapper: Callable[..., Any]) -> None:
     """Likewise for the `apply` of every custom autograd function but the library's own.
 
@@ -429,11 +527,11 @@ def abandon_recording() -> None:
 @contextlib.contextmanager
 def abandoning_on_error() -> Iterator[None]:
     """For a block that takes gradients. If it is nested in another, that one decides what an error means."""
-    is_nested = is_recording()
+    is_inner = is_recording()
     try:
         yield
     except BaseException:
-        if not is_nested:
+        if not is_inner:
             abandon_recording()
         raise
 
@@ -446,6 +544,64 @@ def forward_pass() -> Iterator[None]:
         yield
     finally:
         _executor.set_grad_flag(False)
+
+
+def is_grad_enabled() -> bool:
+    """False under `no_grad`."""
+    return bool(_executor.enable_grad())
+
+
+@contextlib.contextmanager
+def grad_enabled(enabled: bool) -> Iterator[None]:
+    with no_grad():
+        _executor.set_enable_grad(enabled)
+        yield
+
+
+def amp_strategy() -> tuple[Any, ...] | None:
+    """The casts of the level "auto" that are in force, as `casting_by` takes them."""
+    found = _api.get_curr_amp_strategy()
+    if not found:
+        return None
+    lists = (found.get_white_list(), found.get_black_list())
+    return found.get_amp_level(), found.get_amp_dtype(), *(tuple((op, tuple(at)) for op, at in ops) for ops in lists)
+
+
+def casting_by(strategy: tuple[Any, ...]) -> contextlib.AbstractContextManager[object]:
+    return _train_amp.AmpDecorator(*strategy)
+
+
+def call_with(body: Callable[..., Any], cell: nn.Cell, /, *args: Any, **kwargs: Any) -> Tree:
+    """Call a Cell that starts a recording or casts, with `body` in place of `run_cell`."""
+    cell._call_pre_process(*args, **kwargs)
+    output = body(*args, **kwargs)
+    cell._call_post_process(output, *args, **kwargs)
+    return output
+
+
+def run_cell(cell: nn.Cell, /, *args: Any, **kwargs: Any) -> Tree:
+    """Its `construct`, with its hooks."""
+    return cell._run_construct(*args, **kwargs)
+
+
+def blank_cell(kind: type[nn.Cell]) -> nn.Cell:
+    """An instance whose native part alone is initialised."""
+    cell = _c_expression.Cell_.__new__(kind)
+    _c_expression.Cell_.__init__(cell, kind.__name__)
+    return cell
+
+
+def has_gradient(x: Array) -> bool:
+    """Whether autograd follows `x` when it records."""
+    return bool(x._requires_grad)
+
+
+CUSTOM_APPLY = _Function, "intercepted_apply"
+"""The static method in which `around_custom_functions` has calls arrive."""
+
+GENERATOR_METHODS = ("_step", "get_state", "set_state", "seed", "manual_seed", "initial_seed")
+MEMORY_QUESTIONS = ("_data_ptr", "untyped_storage", "storage", "storage_offset")
+PLAIN_READERS = ("_item", "_tolist")
 
 
 def checkpoint_entries(saved: Tree, choose: Callable[[str], bool] | None) -> dict[str, ms.Tensor | str]:

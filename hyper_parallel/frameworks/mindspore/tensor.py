@@ -38,7 +38,9 @@ def intercept(_: Any, native: Any, args: Any = (), kwargs: dict[str, Any] | None
     """Serve a function or method. Legacy primitives are caught before they get here: see `missed_calls`."""
     name = native.name
     func, repeated = function_for(name, native), ADAPTERS.cached.get(name)
-    return ADAPTERS.call(name, func, tuple(args), kwargs or {}) if repeated is None else repeated(*args, **kwargs or {})
+    if repeated is None or func.lasts:
+        return ADAPTERS.call(name, func, tuple(args), kwargs or {})
+    return repeated(*args, **kwargs or {})
 
 
 class MindSporeDTensor(DTensor, Tensor):
@@ -165,7 +167,7 @@ def _refusal(name: str, remedy: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-_READERS = ("asnumpy", "item", "tolist", "get_bytes", "__bool__", "__int__", "__float__", "__index__")
+READERS = ("asnumpy", "item", "tolist", "get_bytes", "__bool__", "__int__", "__float__", "__index__")
 _REFUSED = {
     "Call it on to_local() or full_tensor().": (
         *("data_ptr", "storage", "untyped_storage", "storage_offset", "to_dlpack", "pin_memory"),
@@ -174,7 +176,7 @@ _REFUSED = {
     "Use astype, which returns a new tensor.": ("set_dtype",),
     "Ask hp.value_and_grad for the gradient, or use ops.InsertGradientOf.": ("register_hook", "requires_grad_"),
 }
-for _each in (*_READERS, *private.INTERNAL_READERS):
+for _each in (*READERS, *private.INTERNAL_READERS):
     setattr(MindSporeDTensor, _each, _reader(_each))
 setattr(MindSporeDTensor, private.SEAMS["assign value"].name, MindSporeDTensor.assign_value)
 for _remedy, _names in _REFUSED.items():

@@ -11,15 +11,11 @@ import torch
 from torch import Tag, Tensor
 
 from hyper_parallel.base import tree
-from hyper_parallel.base.dry import Ledger, needs_values
+from hyper_parallel.base.dry import Ledger, keeps_values, needs_values
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.hollow import Form, Hollow, has_values, values_of
 from hyper_parallel.frameworks.torch.private import OpOverload
 from hyper_parallel.tensor import DTensor
-
-# Models branch on positions, masks and step counters, so tensors up to these sizes are really computed.
-_MOST_INTEGERS = 2**23
-_MOST_FLOATS = 2**10
 
 _aten = torch.ops.aten
 
@@ -63,8 +59,8 @@ class _Output:
         self.source = next((i for i, x in enumerate(operands) if private.shares_memory(x, result)), None)
         self.is_operand = self.source is not None and result is operands[self.source]
         dtype = result.dtype
-        most = 0 if dtype.is_complex else _MOST_FLOATS if dtype.is_floating_point else _MOST_INTEGERS
-        self.is_small = math.prod(result.shape) <= most
+        kind = "c" if dtype.is_complex else "f" if dtype.is_floating_point else "i"
+        self.is_small = keeps_values(math.prod(result.shape), kind)
 
 
 class _ShapesOnly(private.DispatchMode):

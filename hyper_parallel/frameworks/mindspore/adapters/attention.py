@@ -43,7 +43,7 @@ def _attention(
     _: bool,
     shift: Tensor | None,
 ) -> Tensor:
-    if host.on_host(query):
+    if host.uses_cpu_kernels(query):
         return by_formula(query, key, value, mask, is_causal, scale, shift)
     hidden = _compressed_mask(query.device) if is_causal else None if mask is None else ops.logical_not(mask)
     options = {"scalar_value": scale, "input_layout": "BNSD", "sparse_mode": _CAUSAL if is_causal else _MASK_IN_BAND}

@@ -125,7 +125,7 @@ def _adapt_convolution(func: Function, x: Tensor, weight: Tensor, shape: tuple[i
 def _mint_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
     """The convolutions of `mint` have kernels only on Ascend. On CPU the older primitives stand in."""
     (stride, padding, dilation, extra), ndim = window, weight.ndim - 2
-    if not host.on_host(x):
+    if not host.uses_cpu_kernels(x):
         if extra:
             return mint.nn.functional.conv_transpose2d(x, weight, bias, stride, padding, extra, groups, dilation)
         return getattr(mint.nn.functional, f"conv{ndim}d")(x, weight, bias, stride, padding, dilation, groups)

@@ -1,5 +1,6 @@
 """Overwriting, factories and random numbers in MindSpore. On CPU few of these have kernels of their own."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import mindspore as ms
@@ -8,6 +9,7 @@ from mindspore import Tensor, ops
 
 from hyper_parallel.base import dtype_named
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
+from hyper_parallel.frameworks.mindspore import hollow
 from hyper_parallel.frameworks.mindspore.calls import Function
 from hyper_parallel.frameworks.mindspore.primitives import NATIVE_DTYPES
 from hyper_parallel.frameworks.mindspore.tensor import ADAPTERS, FRAMEWORK
@@ -110,6 +112,13 @@ class MindSporeGenerator(random.Generator):
 
     def set_state(self, state: np.ndarray) -> None:
         ms.set_rng_state(Tensor(state))
+
+    def generate(
+        self, key: int, shape: Sequence[int], indices: Sequence[np.ndarray], distribution: Distribution, like: Tensor
+    ) -> Tensor:
+        if hollow.running:
+            return self.xp.empty([len(each) for each in indices], like)
+        return super().generate(key, shape, indices, distribution, like)
 
 
 MindSporeGenerator(FRAMEWORK)

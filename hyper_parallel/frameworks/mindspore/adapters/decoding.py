@@ -47,7 +47,7 @@ def _incremental(
     query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, lengths: Tensor | None, *settings: Any
 ) -> Tensor:
     (batch, heads, group, depth), (layout, scale, precision) = query.shape, settings
-    if host.on_host(query):
+    if host.uses_cpu_kernels(query):
         caches = [views.transpose(x, 1, 2) if layout == BSH else x for x in (key, value)]
         length = caches[0].shape[2]
         visible = _before(Tensor([length] * batch) if lengths is None else lengths, np.arange(length))
@@ -119,7 +119,7 @@ def _adapt_incremental(
 
 def _paged(query: Tensor, key: Tensor, value: Tensor, blocks: Tensor, lengths: Tensor, scale: float) -> Tensor:
     batch, heads, group, depth = query.shape
-    if not host.on_host(query):
+    if not host.uses_cpu_kernels(query):
         paged = _paged_primitive(heads * group, scale, heads)
         return paged(query.reshape(batch, -1, depth), key, value, blocks, lengths).reshape(query.shape)
     positions = np.arange(blocks.shape[1] * key.shape[1])

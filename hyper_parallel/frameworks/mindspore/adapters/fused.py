@@ -23,7 +23,7 @@ _HALVES_BY_LENGTHS = 2  # the `cos_format` of ApplyRotaryPosEmb whose last argum
 
 def _swiglu(halves: Tensor, dim: int) -> Tensor:
     """`dim` has size 2, and tells the gates from the values."""
-    if not host.on_host(halves):
+    if not host.uses_cpu_kernels(halves):
         return ops.swiglu(views.flatten(halves, dim, dim + 1), dim)
     gates, values = slicing.unbind(widened(FRAMEWORK, halves), dim)
     return ops.cast(gates * ops.sigmoid(gates) * values, halves.dtype)
@@ -50,7 +50,7 @@ def _adapt_add_rms_norm(_: Function, x: Tensor, residual: Tensor, gamma: Tensor,
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: int) -> Tensor:
-    if not host.on_host(x):
+    if not host.uses_cpu_kernels(x):
         as_4d = (views.reshape(each, (1,) * (4 - each.ndim) + each.shape) for each in (x, cos, sin))
         return ops.rotary_position_embedding(*as_4d, mode).reshape(x.shape)
     wide, cos, sin = (widened(FRAMEWORK, each) for each in (x, cos, sin))

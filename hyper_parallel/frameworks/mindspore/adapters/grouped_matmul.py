@@ -27,7 +27,7 @@ Tensors = Sequence[Tensor]
 
 def _product(x: Tensor, matrices: Tensor, ends: np.ndarray) -> Tensor:
     """The last of the `ends` is that of `x`."""
-    if not host.on_host(x):
+    if not host.uses_cpu_kernels(x):
         groups = FRAMEWORK.from_numpy(ends, x)
         return ops.auto_generate.grouped_matmul([x], [matrices], group_list=groups, split_item=3, group_type=0)[0]
     runs = slicing.split_sizes(widened(FRAMEWORK, x), tuple(np.diff(ends, prepend=0).tolist()), 0)

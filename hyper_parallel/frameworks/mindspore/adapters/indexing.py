@@ -100,7 +100,7 @@ def _index_put(x: Tensor, *arguments: Any) -> Tensor:
 def _is_recorded_on_host(*values: Any) -> bool:
     """Whether autograd watches one of the tensors among `values` on CPU, where it cannot follow every write."""
     shards = (first_shard(each) for each in values if isinstance(each, Tensor))
-    return any(FRAMEWORK.needs_grad(shard) and host.on_host(shard) for shard in shards)
+    return any(FRAMEWORK.needs_grad(shard) and host.uses_cpu_kernels(shard) for shard in shards)
 
 
 def _update_by_copy(name: str, op: DistributedOp, compute: Kernel, x: Tensor, /, *args: Any, **named: Any) -> Result:
@@ -295,9 +295,9 @@ def _serve_method(op: DistributedOp, stand_in: Kernel, *keys: str, writes: tuple
             raise ArgumentError(f"{func.name} needs a source of {x.dtype}, but got {args[2].dtype}. Cast it.")
         if named.get("reduce", "add") not in ("add", "multiply"):
             return NotImplemented
-        if writes and host.on_host(x):
+        if writes and host.uses_cpu_kernels(x):
             return _write(op, stand_in, x, *args, **named)
-        return dispatch(op, stand_in if host.on_host(x) else func, (x, *args), named, writes)
+        return dispatch(op, stand_in if host.uses_cpu_kernels(x) else func, (x, *args), named, writes)
 
 
 _added = functools.partial(_scattered, reduce="add")

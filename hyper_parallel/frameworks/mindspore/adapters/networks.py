@@ -81,7 +81,7 @@ def _adapt_layer_norm_by_shape(
 
 @ADAPTERS.local(normalization.rms_norm_with_scale)
 def _rms_norm(x: Tensor, shape: tuple[int, ...], weight: Tensor, eps: float) -> tuple[Tensor, ...]:
-    if not host.on_host(x):
+    if not host.uses_cpu_kernels(x):
         return ops.rms_norm(x, weight, eps)
     wide = widened(FRAMEWORK, x)
     scale = ops.rsqrt(ops.mean(wide * wide, tuple(range(-len(shape), 0)), True) + eps)

@@ -74,7 +74,7 @@ def _local(op: DistributedOp, function: Callable[[Tensor, Any, bool], Tensor]) -
         return ops.cast(result, native) if dtype and result.dtype is not native else result
 
 
-FRAMEWORK.local.skips_nan = host.on_host
+FRAMEWORK.local.skips_nan = host.uses_cpu_kernels
 _local(reductions.sum, Tensor.sum)
 _local(reductions.nansum, mint.nansum)
 _local(reductions.mean, ops.mean)
@@ -261,7 +261,7 @@ _serve_spread(statistics.std, "Std")
 def _histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     if not x.size:
         return FRAMEWORK.full((bins,), 0, x)
-    if not host.on_host(x):
+    if not host.uses_cpu_kernels(x):
         return mint.histc(x, bins, low, high)
     return ops.cast(ops.histc(ops.cast(x, ms.float32), bins, low, high), x.dtype)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from mindspore import Tensor, float32, float64, nn, ops
 
+from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.dispatch import common_mesh
 from hyper_parallel.frameworks.mindspore import private
 from hyper_parallel.frameworks.mindspore.missed_calls import holds_dtensor
@@ -42,6 +43,7 @@ def _sums(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [total.astype(dtype) for total, dtype in zip(_together(terms, "sum"), dtypes)]
 
 
+@recorded(Kind.DISTRIBUTED)
 def _together(scalars: Sequence[Tensor], reduction: str) -> Tensor:
     """The scalars' values, stacked. Each is first made pending over the axes that any is, which moves nothing."""
     by_stage = defaultdict[Stage | None, list[int]](list)

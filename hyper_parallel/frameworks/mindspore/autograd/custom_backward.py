@@ -11,6 +11,7 @@ from hyper_parallel.base.tree import Tree
 from hyper_parallel.frameworks.mindspore import private
 from hyper_parallel.frameworks.mindspore.autograd.gradients import linear, rewrapped, seeds, shards_of, true_gradients
 from hyper_parallel.frameworks.mindspore.compiled import is_sharded
+from hyper_parallel.frameworks.mindspore.hollow import is_hollow
 from hyper_parallel.frameworks.mindspore.missed_calls import holds_dtensor
 from hyper_parallel.frameworks.mindspore.patching import Original
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK as xp
@@ -114,7 +115,7 @@ def _custom_function(original: Original, function: type, *args: Any, **kwargs: A
     if not holds_dtensor((args, *kwargs.values())):
         result = original(function, *args, **kwargs)
         # A DTensor that it made from plain inputs comes back as a bare shell.
-        if not any(x.is_meta or is_dtensor(x) for x in tree.leaves(result, is_array)):
+        if not any(is_dtensor(x) or (x.is_meta and not is_hollow(x)) for x in tree.leaves(result, is_array)):
             return result
     raise _unsupported(f"The custom function {function.__name__}")
 

@@ -7,12 +7,13 @@ local outputs, and the replicas' terms are summed in buckets.
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import mindspore as ms
 from mindspore import Parameter, Tensor
 
 from hyper_parallel.base import Array, LayoutError, is_array, tree
+from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.base.tree import Leaf, Tree
 from hyper_parallel.dispatch import resting
 from hyper_parallel.frameworks.mindspore import private, stale_parameters
@@ -35,11 +36,8 @@ is_higher_order: ContextVar[bool] = ContextVar("is_higher_order", default=False)
 
 Weights: TypeAlias = Parameter | Iterable[Parameter] | None
 
-
-class Result(NamedTuple):
-    value: Tree
-    by_position: tuple[Tree, ...]
-    by_weight: tuple[Tensor, ...]
+Result: TypeAlias = tuple[Tree, tuple[Tree, ...], tuple[Tensor, ...]]
+"""A function's value, its gradients by position, and those by weight."""
 
 
 def shards_of(tensors: Sequence[Tensor]) -> list[Array]:
@@ -120,6 +118,7 @@ def _root(outputs: Tree, sens: Tree) -> tuple[Array, list[Tensor]]:
     return private.autograd_node(lambda _: [Tensor(0.0)], lambda _: local, shards_of(tensors))[0], tensors
 
 
+@recorded(Kind.WRAPS)
 def differentiate(
     fn: Callable[..., Any],
     args: Sequence[Tree],
@@ -156,7 +155,7 @@ def differentiate(
             found = ms.grad(on_shards, tuple(range(len(flat))) or None, leaves or None)(*flat)
         grads = _finished(backward, tree.leaves(found, is_array), asked, is_deferred)
     by_position = tree.replace_leaves(tuple(args[position] for position in positions), grads, is_array)
-    return Result(values[0], by_position, tuple(grads[len(inputs) :]))
+    return values[0], by_position, tuple(grads[len(inputs) :])
 
 
 def _check(args: Sequence[Tree], positions: Sequence[int], weights: Sequence[Parameter]) -> None:
@@ -182,8 +181,8 @@ def value_and_grad(
     positions = _listed(grad_position, int)
 
     def run(*args: Any, **kwargs: Any) -> tuple[Tree, Tree]:
-        result = differentiate(fn, args, kwargs, positions, weights, has_aux)
-        return result.value, _arranged(result, len(positions) == 1, params)
+        value, by_position, by_weight = differentiate(fn, args, kwargs, positions, weights, has_aux)
+        return value, _arranged(by_position, by_weight, len(positions) == 1, params)
 
     weights = _listed(params, Tensor)
     _check((), (), weights)
@@ -196,11 +195,11 @@ def _listed(value: Tree, single: type) -> list[Leaf]:
     return [] if value is None else [value] if isinstance(value, single) else list(value)
 
 
-def _arranged(result: Result, single_input: bool, weights: Weights) -> Tree:
+def _arranged(by_position: Tree, by_weight: Tree, single_input: bool, weights: Weights) -> Tree:
     """The gradients as MindSpore arranges them: those of inputs, those of weights, or a pair of both."""
-    parts = [result.by_position[0] if single_input else result.by_position] if result.by_position else []
+    parts = [by_position[0] if single_input else by_position] if by_position else []
     if weights is not None:
-        parts.append(result.by_weight[0] if isinstance(weights, Tensor) else result.by_weight)
+        parts.append(by_weight[0] if isinstance(weights, Tensor) else by_weight)
     return parts[0] if len(parts) == 1 else tuple(parts)
 
 
@@ -228,13 +227,15 @@ def _native_grad(
             args, sens = args[:-1], args[-1]
         wanted = weights if op.get_by_list else None
         positions, has_aux = _native_positions(op, args, position), getattr(op, "has_aux", False)
-        result = differentiate(fn, args, kwargs, positions, _listed(wanted, Tensor), has_aux, sens)
-        grads = _arranged(result, len(positions) == 1 and not op.get_all, wanted)
+        value, by_position, by_weight = differentiate(
+            fn, args, kwargs, positions, _listed(wanted, Tensor), has_aux, sens
+        )
+        grads = _arranged(by_position, by_weight, len(positions) == 1 and not op.get_all, wanted)
         if getattr(op, "return_ids", False):
             grads = private.with_ids(position[0], weights, grads)
         if getattr(op, "get_value", False):
-            return result.value, grads
-        return (grads, result.value[1:]) if has_aux else grads
+            return value, grads
+        return (grads, value[1:]) if has_aux else grads
 
     return run
 

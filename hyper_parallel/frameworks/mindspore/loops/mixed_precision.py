@@ -9,7 +9,7 @@ from mindspore import Tensor, nn
 from hyper_parallel.base import Array, is_array, tree
 from hyper_parallel.base.modules import modules_of
 from hyper_parallel.base.tree import Tree
-from hyper_parallel.frameworks.mindspore import host, private
+from hyper_parallel.frameworks.mindspore import hollow, host, private
 from hyper_parallel.frameworks.mindspore.autograd.gradients import shards_of
 from hyper_parallel.frameworks.mindspore.missed_calls import holds_dtensor
 from hyper_parallel.frameworks.mindspore.patching import Original
@@ -24,7 +24,9 @@ def _overflows(values: Tree, on_device: Callable[[Sequence[Array]], Tensor]) -> 
     """Whether a shard on any rank has overflowed. A device may keep that in a register, so it is asked its own way."""
     tensors = [settled(x, _WHY) if is_dtensor(x) else x for x in tree.leaves(values, is_array)]
     shards = tuple(shard for shard in shards_of(tensors) if shard.size)
-    if all(map(host.on_host, shards)):
+    if hollow.running:  # a dry run takes the step that updates
+        found = False
+    elif all(map(host.on_host, shards)):
         found = not all(np.isfinite(shard.asnumpy()).all() for shard in shards)
     else:
         found = bool(on_device(shards))

@@ -36,7 +36,7 @@ def _inputs(args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> list[Leaf]:
     return tree.leaves((args, kwargs), lambda value: tree.children(value) is None)
 
 
-def _call(original: Original, cell: nn.Cell, /, *args: Any, **kwargs: Any) -> Tree:
+def call_cell(original: Original, cell: nn.Cell, /, *args: Any, **kwargs: Any) -> Tree:
     starts_recording = cell.requires_grad and not private.is_in_forward()
     if not starts_recording or not (holds_dtensor((args, *kwargs.values())) or is_sharded(cell)):
         return original(cell, *args, **kwargs)
@@ -93,7 +93,7 @@ def _plain_if_scalar(value: Tree) -> Tree:
 
 
 def install() -> None:
-    private.around("cell call", _call)
+    private.around("cell call", call_cell)
     private.around("grad", _gradient_function)
     private.around("grad operation", _gradient_function)
     private.around("train step", _step)
