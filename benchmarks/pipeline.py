@@ -12,7 +12,7 @@ from torch.nn import functional
 import hyper_parallel as hp
 from benchmarks.harness import ENGINES, RANKS, Result, check_agreement, medians, meshes, race, world
 
-MICRO_BATCHES, ROWS, WIDTH, LAYERS = 8, 512, 512, 4
+MICRO_BATCHES, ROWS, WIDTH, LAYERS = 8, 384, 320, 4
 
 
 class Block(nn.Module):
