@@ -120,7 +120,7 @@ class _Run:
 
     def through(self, schedule: Schedule) -> DTensor | tuple[DTensor, tuple[DTensor, ...]]:
         spans, messages = timeline(schedule), self._step.messages
-        note_plain(self._mesh, [x for x in tree.leaves(self._parts, is_tensor) if not is_dtensor(x)], _NAME)
+        note_plain(self._mesh, [x for x in tree.leaves(self._parts[0], is_tensor) if not is_dtensor(x)], _NAME)
         before_gradients([self._mesh])
         with self._passes.accumulating(), _seeds(self._xp, self._mesh) as reseed:
             self._lend_ties()
