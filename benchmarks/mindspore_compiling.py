@@ -48,13 +48,14 @@ def blocks(part: slice | None = None) -> nn.Cell:
     return nn.SequentialCell([Block(seed, part) for seed in range(BLOCKS)])
 
 
-def stepper(model: nn.Cell, x: Tensor):
+def stepper(model: nn.Cell, x: Tensor, updates: bool):
     optimizer = nn.AdamWeightDecay(model.trainable_params())
     forward = ms.value_and_grad(lambda: model(x).square().mean(), None, optimizer.parameters)
 
     def step() -> Tensor:
         loss, gradients = forward()
-        optimizer(gradients)
+        if updates:
+            optimizer(gradients)
         return loss
 
     return step
@@ -62,11 +63,16 @@ def stepper(model: nn.Cell, x: Tensor):
 
 def measure() -> Iterator[Result]:
     mesh = hp.init_device_mesh("cpu", (RANKS,), mesh_dim_names=("tp",))
+    yield compared(mesh, "a replayed MindSpore step, to hand-written code", updates=True)
+    yield compared(mesh, "the same without the optimizer", updates=False)
+
+
+def compared(mesh: hp.DeviceMesh, label: str, updates: bool) -> Result:
     x = Tensor(np.random.default_rng(0).standard_normal((ROWS, WIDTH), np.float32))
     replicated, share = hp.distribute_tensor(x, mesh, [hp.Replicate()]), 4 * WIDTH // RANKS
     plan = {"*.up": ("tp", None), "*.down": ("tp", None)}
-    eager, compiled = (stepper(hp.shard_module(blocks(), mesh, plan), replicated) for _ in range(2))
-    by_hand = stepper(blocks(slice(world().rank * share, (world().rank + 1) * share)), x)
+    eager, compiled = (stepper(hp.shard_module(blocks(), mesh, plan), replicated, updates) for _ in range(2))
+    by_hand = stepper(blocks(slice(world().rank * share, (world().rank + 1) * share)), x, updates)
     steps = {"by hand": by_hand, "eager": eager, "replayed": hp.compile(compiled)}
     losses = {name: [float(step())] for name, step in list(steps.items())[:2]}
     start = time.perf_counter()
@@ -79,4 +85,4 @@ def measure() -> Iterator[Result]:
     assert steps["replayed"].compile_statistics.replayed > 40
     detail = f"{medians(timings, 'ms')}; recording {1e3 * recording:.0f} ms"
     ratios = timings["replayed"] / timings["by hand"]
-    yield Result.of("a replayed MindSpore step, to hand-written code", ratios, 1.1, detail=detail)
+    return Result.of(label, ratios, 1.1, detail=detail)

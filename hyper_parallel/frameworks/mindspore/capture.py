@@ -23,6 +23,7 @@ from hyper_parallel.base.tree import Tree
 from hyper_parallel.capture import Frontend, Mode, Recorder
 from hyper_parallel.capture.state import add_constant_types
 from hyper_parallel.frameworks.mindspore import host, private, watching
+from hyper_parallel.frameworks.mindspore.autograd.gradients import is_higher_order
 from hyper_parallel.frameworks.mindspore.call_kinds import UNRECORDED, kind_of
 from hyper_parallel.frameworks.mindspore.loops.train_step import call_cell
 from hyper_parallel.frameworks.mindspore.missed_calls import holds_dtensor
@@ -111,7 +112,8 @@ def _members() -> Iterator[Member]:
         yield owner, "data", property(recorded(kind)(data.__get__), recorded(Kind.CALL_OUT)(data.__set__))
     yield Tensor, "from_numpy", staticmethod(recorded(Kind.PURE)(Tensor.from_numpy))
     yield type(Tensor), "__call__", _constructing(type(Tensor).__call__)
-    yield *private.CUSTOM_APPLY, staticmethod(recorded(Kind.CALLS_BACK)(getattr(*private.CUSTOM_APPLY)))
+    owner, name = private.CUSTOM_APPLY
+    yield owner, name, staticmethod(recorded(Kind.CALLS_BACK)(getattr(owner, name)))
 
 
 def _sharing_memory(name: str, function: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -233,7 +235,7 @@ class MindSporeFrontend(Frontend):
         return Tensor.from_numpy(np.empty(shape, host.value_type(dtype)))
 
     def settings(self) -> Hashable:
-        return private.is_in_forward(), private.is_nested(), _casting.get()
+        return private.is_in_forward(), private.is_nested(), is_higher_order.get(), _casting.get()
 
     def surroundings(self, reachable: Sequence[object]) -> Callable[[], object]:
         """The methods of generators are call-outs, so their state needs no watching."""

@@ -21,6 +21,7 @@ from hyper_parallel.base import Array, Index, Kernel, tree
 from hyper_parallel.base.dry import Ledger, keeps_values, needs_values
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.frameworks.mindspore import hollow, host, private, watching
+from hyper_parallel.frameworks.mindspore.autograd.gradients import is_higher_order
 from hyper_parallel.frameworks.mindspore.calls import Function, is_in_place, is_random, written_by
 from hyper_parallel.frameworks.mindspore.hollow import Block, block_of, is_hollow
 from hyper_parallel.frameworks.mindspore.missed_calls import holds_dtensor
@@ -35,7 +36,10 @@ _MOST_SETTINGS = 64  # the elements of an operand that may be a shape or a bound
 _NEEDS_VALUES = re.compile("Not found op .* on device meta|output shape is dynamic|copy between src:meta")
 # Autograd ignores a legacy primitive on the meta device. One is taken to save its operands, unless it is among these.
 _CONSTANT = re.compile("StopGradient|Like|^Fill|OneHot")
-_LINEAR = re.compile("Gather|Scatter|Slice|[sS]tack|AddN|Pad|Identity|Segment|Reverse|Roll|Tri[lu]|Dropout|BiasAdd")
+_LINEAR = re.compile(
+    "gather|scatter|slice|stack|add|sub|neg|sum|mean|cast|concat|pad|identity|reverse|roll|tri[lu]|dropout",
+    re.IGNORECASE,
+)
 _VIEWS = re.compile(
     r"View|^(Reshape|ExpandDims|Squeeze|Flatten|Transpose$|BroadcastTo|ExpandAs|AsStrided|StopGradient)"
 )
@@ -82,6 +86,10 @@ def _is_known(x: Array) -> bool:
     return _has_values(x) and not x.has_init and not private.is_tracked(x)
 
 
+def _is_higher_order() -> bool:
+    return private.is_nested() or is_higher_order.get()
+
+
 def _is_small(shape: Sequence[int], dtype: ms.Type) -> bool:
     return dtype in DTYPES and keeps_values(math.prod(shape), DTYPES[dtype].kind)
 
@@ -118,7 +126,7 @@ class _ShapesOnly(ms.MsDispatchMode):
         twins = [self._node([x], [self._alias(x)], [])[0] if private.is_tracked(x) else x for x in operands]
         args, kwargs = tree.replace_leaves((args, kwargs), twins, _is_tensor)
         legacy = self._legacy = []
-        with self._noting_saved(twins) as noted:
+        with self._noting_saved() as noted:
             result = function(*args, **kwargs)
         given = {id(twin): x for twin, x in zip(twins, operands)}
         results = [x for x in tree.leaves(result, _is_tensor) if id(x) not in given]
@@ -128,17 +136,20 @@ class _ShapesOnly(ms.MsDispatchMode):
             noted += [x for x in operands if not (private.is_tracked(x) and _LINEAR.search(legacy[-1]))]
         # Autograd saves its own copy of a result, which has no block.
         saved = [x if block_of(x) else next((y for y in made if y.shape == x.shape), x) for x in noted]
-        outputs = self._node(operands, list(map(self._alias, made)), list(map(self._alias, saved)))
+        kept = list(map(self._alias, saved))
+        if _is_higher_order() and not (_LINEAR.search(name) or _VIEWS.search(name)):
+            kept = operands  # on which its gradients depend
+        outputs = self._node(operands, list(map(self._alias, made)), kept)
         given.update(zip(map(id, made), outputs))
         noted.clear()
         return tree.map_leaves(lambda x: given.get(id(x), x), result, _is_tensor)
 
     @contextlib.contextmanager
-    def _noting_saved(self, operands: list[Array]) -> Iterator[list[Array]]:
-        """What autograd saves in the block. A second derivative allows no hooks, and is taken to save the operands."""
-        saved = list(operands) if private.is_nested() else []
+    def _noting_saved(self) -> Iterator[list[Array]]:
+        """What autograd saves in the block. A second derivative allows no hooks."""
+        saved: list[Array] = []
         hooks = ms.saved_tensors_hooks(lambda x: saved.append(x.data), lambda x: x)
-        with self._inside_call(), contextlib.nullcontext() if saved else hooks:
+        with self._inside_call(), contextlib.nullcontext() if _is_higher_order() else hooks:
             yield saved
 
     @contextlib.contextmanager

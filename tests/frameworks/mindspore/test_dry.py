@@ -41,6 +41,11 @@ def mlp(width=4, hidden=7):
     return nn.SequentialCell(nn.Dense(width, hidden), nn.ReLU(), nn.Dense(hidden, width))
 
 
+def trained_mlp(mesh):
+    model = hp.shard_module(mlp(), mesh, PLAN)
+    return model, nn.SGD(model.trainable_params())
+
+
 def train(model, optimizer, rows=5):
     x = batch(model, rows, model[0].in_channels)
     _, gradients = hp.value_and_grad(lambda: model(x).square().mean(), model.trainable_params())()
@@ -74,6 +79,26 @@ def test_mindspores_own_loop_with_a_loss_scale():
         return nn.TrainOneStepWithLossScaleCell(network, optimizer, ms.Tensor(8.0)), model
 
     assert_same_collectives(build, lambda step, model: step(batch(model, 5, 4), batch(model, 5, 4)))
+
+
+def test_a_second_derivative():
+    def step(model, optimizer):
+        first = hp.value_and_grad(lambda x: model(x).tanh().sum(), grad_position=0)
+        hp.value_and_grad(lambda x: first(x)[1].square().sum(), optimizer.parameters)(batch(model, 6, 4))
+
+    assert_same_collectives(trained_mlp, step)
+
+
+def test_routed_lookups_read_no_index():
+    def build(mesh):
+        return hp.shard_module(nn.Embedding(2**30, 64), mesh, {"embedding_table": ("dp", None)})
+
+    def step(table):
+        hp.value_and_grad(lambda: table(batch(table, 6, 3, dtype=ms.int32)).sum(), table.trainable_params())()
+
+    report = dry_run(build, step)
+    assert "routes rows by index" in report.notes[0]
+    assert report.memory.gradients == report.memory.parameters == 4 * 64 * 2**29
 
 
 @pytest.mark.parametrize("declared", [contextlib.nullcontext, lambda: ms.DeviceCtx("meta")])
@@ -177,11 +202,7 @@ def test_gradients_pass_through_a_write_to_a_constant():
 
         hp.value_and_grad(loss, optimizer.parameters)()
 
-    def build(mesh):
-        model = hp.shard_module(mlp(), mesh, PLAN)
-        return model, nn.SGD(model.trainable_params())
-
-    assert_same_collectives(build, step)
+    assert_same_collectives(trained_mlp, step)
 
 
 def test_ops_that_only_ascend_has_and_bad_arguments():
