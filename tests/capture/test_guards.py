@@ -356,3 +356,11 @@ def test_bad_arguments():
         hp.compile("eager")
     with pytest.raises(TypeError, match="numpy"):
         hp.compile(backend="eager")(abs)(hp.distribute_tensor(np.ones(4), LAYOUT("dp")))
+
+
+def test_containers_of_any_kind_are_made_again():
+    def step(x):
+        kinds = collections.deque([x + 1], 3), collections.defaultdict(list, y=x * 2), {1, 2}, slice(1, None)
+        return *kinds, kinds[0].maxlen, kinds[1].default_factory, Options(x - 1)
+
+    assert compare(lambda compile_: map(compile_(step), [spread(3, 4) for _ in range(3)])).replayed == 2
