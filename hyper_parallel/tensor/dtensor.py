@@ -44,7 +44,7 @@ class DTensor:
     _memo: _Memo | None = None
     _planned: Planned | None = None
     _region: Region | None = None  # if it is tied by storage
-    _copies: tuple[Hashable, dict[Stage, "DTensor"]] | None = None  # on other stages, while the first item holds
+    _copies: tuple[object, dict[Stage, "DTensor"]] | None = None  # on other stages, while the first item holds
     _exit: Any = None  # the autograd node through which `to_local` hands out simulated replicas
 
     if TYPE_CHECKING:

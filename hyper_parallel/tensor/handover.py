@@ -1,7 +1,6 @@
 """Brings tensors onto a stage of a pipeline, each only once."""
 
 import weakref
-from collections.abc import Hashable
 
 from hyper_parallel.layout import Layout, Stage
 from hyper_parallel.tensor.dtensor import DTensor, moved
@@ -26,7 +25,7 @@ def on_stage(tensor: DTensor, stage: Stage, op: str) -> DTensor:
     if planned_of(tensor) is not None:  # a model's tensor outlives the pass, and is written in ways that nobody counts
         return moved(tensor, stage.adopted(spec.layout), why)
     is_tracked = spec.xp.needs_grad(tensor.shards[0])
-    state: Hashable = spec, running.turn, spec.xp.grad_mode(), is_tracked, storage_of(tensor).version
+    state = spec, running.turn, spec.xp.grad_mode(), is_tracked, storage_of(tensor).version
     copies = tensor._copies[1] if tensor._copies and tensor._copies[0] == state else {}
     tensor._copies = state, copies
     if stage not in copies:

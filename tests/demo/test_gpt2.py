@@ -43,7 +43,7 @@ def test_a_block_costs_two_all_reduces_each_way_and_nothing_is_gathered(small):
     np.testing.assert_allclose(logits.asnumpy(), small.model(torch.tensor(IDS)).logits.detach(), atol=1e-4)
     with hp.trace() as both:
         hp.value_and_grad(lambda: model(ids)[0], model.trainable_params())()
-    assert [each.kind for each in both.collectives] == ["all_reduce"] * 11  # the last sums the replicas' gradients
+    assert [each.kind for each in both.collectives] == ["all_reduce"] * 10
 
 
 def test_a_shard_keeps_no_more_memory_than_its_own_elements(small):

@@ -19,6 +19,7 @@ from hyper_parallel.tensor.moves.crossing import cross, narrow
 from hyper_parallel.tensor.moves.move import move
 from hyper_parallel.tensor.stages import running
 from hyper_parallel.tensor.strict import Why
+from hyper_parallel.tensor.trace import traced_from_here
 
 if TYPE_CHECKING:
     from hyper_parallel.tensor.dtensor import DTensor
@@ -43,6 +44,7 @@ def enter(xp: Framework, values: list[Array], layout: Layout, outer: tuple[Axis,
     if count(outer) == 1 or not any(map(xp.needs_grad, values)):
         return [values[pick] for pick in picks]
 
+    @traced_from_here
     def backward(grads: list[Array]) -> list[Array]:
         totals = summed(xp, grads, layout, outer, why.op, _INPUT_SUMMED)
         return leave(xp, totals, layout, outer)
