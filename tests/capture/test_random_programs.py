@@ -141,7 +141,7 @@ def test_on_mpi():
 
 @MPI.test
 def test_mindspore_on_mpi():
-    check_all(1001, 1, check_mindspore_seed)
+    check_all(0, 3, check_mindspore_seed)
 
 
 @GLOO.test

@@ -7,6 +7,7 @@ saves the same tensors and gives hollow gradients.
 """
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -68,6 +69,7 @@ def shapes_only(ledger: Ledger) -> Iterator[None]:
             stack.enter_context(private.within(seam, wrapper))
         stack.enter_context(watching.replaced((Tensor, name, _reader(name)) for name in READERS))
         stack.enter_context(watching.replaced([*watching.ops_through(mode.call), _kernels_through(mode.call)]))
+        stack.enter_context(watching.replaced([watching.through(_with_address, Tensor, "untyped_storage")]))
         with mode:
             yield
 
@@ -327,6 +329,15 @@ def _uncompiled(original: Original, executor: private.JitExecutor, *args: Any, *
     if private.is_graph_transform(executor.fn):
         raise TypeError("A dry run cannot follow ms.vmap, ms.jacrev or ms.jacfwd, which compile. Use batched ops.")
     return executor.fn(*args, **kwargs)
+
+
+def _with_address(_: str, untyped_storage: Kernel, args: Sequence[Array], __: object) -> object:
+    """Code tells storages apart by their addresses, which are all 0 on the meta device."""
+    [x] = args
+    storage = untyped_storage(x)
+    if x.is_meta:
+        storage.data_ptr = functools.partial(int, id(block_of(x) or x))
+    return storage
 
 
 def _reader(name: str) -> Callable[..., Any]:

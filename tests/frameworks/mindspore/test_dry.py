@@ -136,6 +136,19 @@ def test_activations_are_what_autograd_keeps_and_recomputation_drops_them():
     assert activations(lambda f, x: ms.recompute(f, x, use_reentrant=False)) == pytest.approx(4, abs=1e-3)
 
 
+def test_fully_shard_drops_gathered_weights_and_keeps_activations():
+    rows, width, depth = 2**20, 2**10, 8
+
+    def build(mesh):
+        layers = [nn.SequentialCell(nn.Dense(width, width, has_bias=False), nn.Tanh()) for _ in range(depth)]
+        return hp.fully_shard(nn.SequentialCell(layers), mesh, "dp")
+
+    def step(model):
+        hp.value_and_grad(lambda: model(batch(model, 2 * rows, width)).sum(), model.trainable_params())()
+
+    assert depth < dry_run(build, step, {"dp": 2}).memory.activations / (4 * rows * width) < depth + 3
+
+
 def test_small_constants_keep_their_values():
     def compute(layout):
         mask = ops.zeros(5, ms.int32)
