@@ -30,6 +30,7 @@ from hyper_parallel.tensor.distribute import distribute_tensor, init_device_mesh
 from hyper_parallel.tensor.strict import strict
 from hyper_parallel.tensor.trace import trace
 from hyper_parallel.tools.dry_run import dry_run
+from hyper_parallel.tools.machine import Machine
 from hyper_parallel.tools.show import show
 from hyper_parallel.tools.verify import VerificationError, verify
 from hyper_parallel.training.accumulation import deferred_reduction, reduce_gradients
@@ -76,6 +77,7 @@ __all__ = [
     "LaunchError",
     "Layout",
     "LayoutError",
+    "Machine",
     "Partial",
     "PendingSave",
     "Placement",

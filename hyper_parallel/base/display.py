@@ -1,4 +1,4 @@
-"""Draws `rich` objects as plain text or HTML, and spells sizes for people."""
+"""Draws `rich` objects as plain text or HTML, and spells sizes and times for people."""
 
 import io
 from typing import TYPE_CHECKING
@@ -33,3 +33,9 @@ def readable_bytes(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+def readable_seconds(seconds: float) -> str:
+    if seconds >= 1 or seconds == 0:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"

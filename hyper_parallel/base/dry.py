@@ -1,9 +1,7 @@
-"""What a dry run asks of a framework that can run on shapes alone, and the ledger in which that counts memory."""
-
-import dataclasses
-from collections import Counter
+"""What a dry run asks of a framework that can run on shapes alone."""
 
 from hyper_parallel.base.callsite import user_line
+from hyper_parallel.base.ledger import Ledger as Ledger  # in which it counts
 
 
 class DataDependentError(RuntimeError):
@@ -23,30 +21,3 @@ def keeps_values(size: int, kind: str) -> bool:
     Models branch on positions, masks and step counters.
     """
     return size <= {"c": 0, "f": 2**10}.get(kind, 2**23)
-
-
-@dataclasses.dataclass
-class Ledger:
-    """The bytes that tensors hold, by the phase that made them: setup, forward, backward or update."""
-
-    phase: str = "setup"
-    held: Counter[str] = dataclasses.field(default_factory=Counter)
-    peak: int = 0
-    activations: int = 0  # the most that forward passes held at once
-    gradients: int = 0  # the most that backward passes left behind
-
-    def start_step(self) -> None:
-        self.phase, self.peak, self.activations, self.gradients = "forward", self.held.total(), 0, 0
-
-    def enter(self, phase: str) -> None:
-        if self.phase == "backward":
-            self.gradients = max(self.gradients, self.held["backward"])
-        self.phase = phase
-
-    def allocate(self, nbytes: int, phase: str) -> None:
-        self.held[phase] += nbytes
-        self.peak = max(self.peak, self.held.total())
-        self.activations = max(self.activations, self.held["forward"])
-
-    def free(self, nbytes: int, phase: str) -> None:
-        self.held[phase] -= nbytes

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.base.dtypes import DType
+from hyper_parallel.base.ledger import count_copies
 from hyper_parallel.base.tree import Tree
 
 Array = Any
@@ -156,10 +157,17 @@ class Framework(abc.ABC):
     def write(self, x: Array, index: Index, value: Array) -> None:
         """Overwrite the selected elements of a buffer that autograd does not track."""
 
+    def needs_copies(self, buffer: Array, pieces: int, source: Array) -> bool:
+        """Whether so many pieces must be copied to or from all of `buffer`. Without values, they are only counted."""
+        if self.has_values(source):
+            return True
+        count_copies(pieces, math.prod(buffer.shape) * self.dtype(buffer).itemsize)
+        return False
+
     def pack(self, x: Array, pieces: Sequence[Piece]) -> Array:
         """The pieces of `x`, end to end in a new flat buffer."""
         buffer, start = self.empty((sum(piece.size for piece in pieces),), x), 0
-        for piece in pieces if self.has_values(x) else ():
+        for piece in pieces if self.needs_copies(buffer, len(pieces), x) else ():
             slot = self.reshape(self.read(buffer, (slice(start, start + piece.size),)), piece.shape)
             self.write(slot, (), self.read(x, piece.where))
             start += piece.size

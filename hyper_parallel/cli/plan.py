@@ -9,8 +9,8 @@ from hyper_parallel.base import install_command
 from hyper_parallel.base.tree import JsonObject
 from hyper_parallel.cli.arguments import Subparsers, parse_mesh
 from hyper_parallel.layout import DeviceMesh
-from hyper_parallel.tools.dry_report import Comparison
 from hyper_parallel.tools.dry_run import checked_bandwidths, dry_run
+from hyper_parallel.tools.dry_tables import Comparison
 
 _EXAMPLES = """\
 dp splits the batch, ep the batch and routed experts, sp the sequence, and tp the vocabulary, the heads and the MLP.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, Kernel, framework_of, tree
+from hyper_parallel.base.ledger import count_op, ledgers
 from hyper_parallel.dispatch.describe import is_tensor
 from hyper_parallel.dispatch.results import Fit, Results
 from hyper_parallel.dispatch.write import after_write, assign, before_write
@@ -93,7 +94,7 @@ class Executable:
         needs_rank = len(kernels) > 1 or decision.takes_tensors or not decision.is_trusted
         if needs_rank and decision.outputs is not None and (ranks := hosted(decision.mesh)):
             kernels = list(map(_acting, kernels, ranks))
-        self._kernels = list(enumerate(kernels))
+        self._kernels = list(enumerate(map(_counting, kernels) if ledgers else kernels))
         self._results = None
         if decision.outputs is not None:
             apart = [] if decision.returns_view else places
@@ -211,6 +212,16 @@ def _acting(kernel: Kernel, rank: int) -> Kernel:
     def run(*args: Any, **kwargs: Any) -> Any:
         with acting_as(rank):
             return kernel(*args, **kwargs)
+
+    return run
+
+
+def _counting(kernel: Kernel) -> Kernel:
+    """Executables do not outlast a transport, so only those of a dry run pay for this."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        count_op()
+        return kernel(*args, **kwargs)
 
     return run
 

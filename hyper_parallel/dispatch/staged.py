@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, Framework, tree
 from hyper_parallel.base.dry import needs_values
+from hyper_parallel.base.ledger import count_op, counted
 from hyper_parallel.base.recording import not_replayable
 from hyper_parallel.base.tree import Json, Tree
 from hyper_parallel.dispatch.describe import first_shard, is_tensor
@@ -160,6 +161,7 @@ class Staged:
         tracked = tuple(map(xp.needs_grad, shards))
         key = tracked, xp.autocast_mode()
         outcome = self._outcomes.get(key) or self._outcomes.setdefault(key, self._rehearsed(args, kwargs, tracked))
+        count_op()
         for effect in outcome.op.effects:
             effect()
         for number in self._written:
@@ -204,7 +206,7 @@ class Staged:
         rank = stage.counterpart(own) if own is not None and own in stage.parent else stage.rank_list[0]
         given = tree.leaves_at(self._structure, (args, kwargs))
         peerless = using_transport(DryTransport(stage.parent, rank), keeps_caches=True)
-        with peerless, taking_turn(None), untraced(), _as_one_op(is_rehearsal=True) as op:
+        with peerless, taking_turn(None), untraced(), counted(0), _as_one_op(is_rehearsal=True) as op:
             operands = [_constant(x, rank, integer, each) if is_dtensor(x) else x for x, each in zip(given, tracked)]
             call = tree.replace_at(self._structure, (args, kwargs), iter(operands))
             returned = self._executable((rank,), *call).run(*call)

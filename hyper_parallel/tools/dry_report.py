@@ -1,34 +1,45 @@
-"""What a dry run found, and its tables for a terminal or a browser."""
+"""What a dry run found."""
 
 import dataclasses
-import html
+import functools
 import json
 import os
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from hyper_parallel.base.display import as_text, readable_bytes
 from hyper_parallel.base.tree import JsonObject
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.tensor.routing import COUNTING
 from hyper_parallel.tensor.trace import Record, Trace
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
+from hyper_parallel.tools.dry_tables import Comparison
+from hyper_parallel.tools.machine import Machine
+from hyper_parallel.tools.timeline import Span
 
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Bytes on one rank. What only PyTorch can measure is None in the other frameworks."""
+    """Bytes on one rank. What NumPy cannot measure is None."""
 
     parameters: int  # with buffers, and any other tensors that `build` returned
     gradients: int | None
     optimizer: int
     activations: int | None  # the most that the forward pass's tensors hold at once
     peak: int | None  # the most that all tensors hold at once, temporaries included
+
+
+@dataclasses.dataclass(frozen=True)
+class RankCost:
+    """A step on one rank. Its three times add up to the step's."""
+
+    rank: int
+    stages: tuple[int, ...]  # of a pipeline
+    memory: Memory
+    flops: int
+    computation_seconds: float
+    exposed_seconds: float  # of communication that computation does not hide
+    idle_seconds: float  # of waiting for other stages
+    timeline: list[Span] = dataclasses.field(repr=False)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,6 +52,22 @@ class DryRun:
     received: list[int]  # the bytes that this rank gets in each of the collectives
     memory: Memory
     bandwidth: dict[str, float] | None
+    machine: Machine  # on which the times hold
+    flops: int
+    computation_seconds: float
+    exposed_seconds: float
+    idle_seconds: float
+    stages: list[RankCost]  # for each rank along a pipeline's axis, and empty without one
+    _crossed: list[tuple[str, ...]]  # the axes along which the ranks of each collective differ
+
+    @property
+    def step_seconds(self) -> float:
+        """The time of the step, with latency and overlap."""
+        return self.computation_seconds + self.exposed_seconds + self.idle_seconds
+
+    @property
+    def idle_share(self) -> float:
+        return self.idle_seconds and self.idle_seconds / self.step_seconds
 
     @property
     def collectives(self) -> list[Record]:
@@ -101,7 +128,13 @@ class DryRun:
     def _axes(self, record: Record) -> list[str]:
         """The axes that a collective crosses. One on another mesh is taken to cross them all."""
         names = [name for name in self.mesh.mesh_dim_names if self.mesh.size(name) > 1]
+        if self.stages:  # whose meshes keep the pipeline's axis, with one rank
+            names = list(self._crossed_by.get(id(record), ())) or names
         return [name for name in names if name in record.axes] or names or list(self.mesh.mesh_dim_names)
+
+    @functools.cached_property
+    def _crossed_by(self) -> dict[int, tuple[str, ...]]:
+        return dict(zip(map(id, self.collectives), self._crossed))
 
     def _by_axis(self, amounts: list[Any]) -> dict[str, Any]:
         totals = Counter(dict.fromkeys(self.mesh.mesh_dim_names, 0))
@@ -111,11 +144,21 @@ class DryRun:
 
     def to_dict(self) -> JsonObject:
         figures = ("rank", "bandwidth", "bytes", "bytes_by_axis", "received_by_axis", "seconds", "seconds_by_axis")
+        times = ("flops", "step_seconds", "computation_seconds", "exposed_seconds", "idle_seconds", "idle_share")
         fields = ("kind", "axes", "bytes", "op", "reason", "where", "module")
         return {
             "mesh": dict(zip(self.mesh.mesh_dim_names, self.mesh.shape)),
-            **{name: getattr(self, name) for name in (*figures, "fallbacks", "notes")},
+            **{name: getattr(self, name) for name in (*figures, *times, "fallbacks", "notes")},
             "memory": dataclasses.asdict(self.memory),
+            "machine": self.machine.to_dict(),
+            "stages": [
+                {
+                    **vars(each),
+                    "memory": dataclasses.asdict(each.memory),
+                    "timeline": [{**what._asdict(), "start": start, "end": end} for what, start, end in each.timeline],
+                }
+                for each in self.stages
+            ],
             "collectives": [
                 {**{name: getattr(record, name) for name in fields}, "received": received}
                 for record, received in zip(self.collectives, self.received)
@@ -130,7 +173,7 @@ class DryRun:
         """The report as a page that needs no other file, likewise."""
         return _saved(Comparison([self]).page(), path)
 
-    def __rich__(self) -> "Comparison":
+    def __rich__(self) -> Comparison:
         return Comparison([self])
 
     def __repr__(self) -> str:
@@ -144,167 +187,3 @@ def _saved(text: str, path: str | os.PathLike[str] | None) -> str:
     if path is not None:
         Path(path).write_text(text, encoding="utf-8")
     return text
-
-
-_MEMORY_LABELS = {
-    "parameters": "parameters",
-    "gradients": "gradients",
-    "optimizer": "optimizer state",
-    "activations": "peak activations",
-    "peak": "peak of all tensors",
-}
-_ROWS_IN_TERMINAL = 8
-
-_STYLE = """
-.dry-run{font:14px/1.45 system-ui,sans-serif;max-width:1200px;margin:0 auto;padding:8px 20px;overflow-wrap:anywhere}
-.dry-run h1{font-size:22px}.dry-run h2{font-size:16px;margin:28px 0 6px}.dry-run div{overflow-x:auto}
-.dry-run table{border-collapse:collapse}
-.dry-run th,.dry-run td{padding:4px 10px;border-bottom:1px solid #8884;text-align:left;vertical-align:top}
-.dry-run th,.dry-run td{overflow-wrap:break-word}
-.dry-run .figure{text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums}
-.dry-run .bar{min-width:150px}
-.dry-run .bar{background:linear-gradient(#4a90d955,#4a90d955) no-repeat left/var(--share) 70% content-box}
-.dry-run .note{border-left:4px solid #d9822b;padding-left:10px}
-"""
-
-
-class _Row(NamedTuple):
-    label: str
-    values: Sequence[float | None]  # one for each run
-
-
-class _Section(NamedTuple):
-    title: str
-    spell: Callable[[float], str]
-    rows: list[_Row]
-
-    def cells(self, row: _Row) -> list[str]:
-        return ["not measured" if value is None else self.spell(value) for value in row.values]
-
-
-@dataclasses.dataclass
-class Comparison:
-    """One or more `DryRun` reports, with a column for each."""
-
-    runs: Sequence[DryRun]
-    title: str = "Dry run"
-
-    def _sections(self) -> Iterator[_Section]:
-        runs = self.runs
-        memory = [_Row(label, [getattr(run.memory, name) for run in runs]) for name, label in _MEMORY_LABELS.items()]
-        yield _Section("Memory on a rank", readable_bytes, memory)
-        yield _Section("Received by a rank", readable_bytes, _by_axis([run.received_by_axis for run in runs]))
-        if all(run.bandwidth is not None for run in runs):
-            yield _Section(
-                "Communication time", _readable_seconds, _by_axis([run.seconds_by_axis or {} for run in runs])
-            )
-        yield _Section("Received by all ranks", readable_bytes, _by_axis([run.bytes_by_axis for run in runs]))
-        kinds = dict.fromkeys(record.kind for run in runs for record in run.collectives)
-        counts = [_Row(kind, [sum(each.kind == kind for each in run.collectives) for run in runs]) for kind in kinds]
-        yield _Section("Collectives", "{:,}".format, [*counts, _Row("total", [len(run.collectives) for run in runs])])
-
-    def _notes(self) -> list[str]:
-        return list(dict.fromkeys(note for run in self.runs for note in run.notes))
-
-    def __rich__(self) -> "RenderableType":
-        from rich import box
-        from rich.console import Group
-        from rich.table import Column, Table
-        from rich.text import Text
-
-        meshes = [Column(Text(_mesh_name(run)), justify="right", overflow="fold") for run in self.runs]
-        summary = Table("", *meshes, box=box.SIMPLE_HEAD, show_edge=False)
-        for section in self._sections():
-            summary.add_row(Text(section.title, "bold"))
-            for row in section.rows:
-                summary.add_row(*map(Text, (f"  {row.label}", *section.cells(row))))
-        parts: list[RenderableType] = [Text(self.title, "bold"), summary]
-        parts += [Text(f"Note: {note}", "yellow") for note in self._notes()]
-        for run in (run for run in self.runs if run.collectives):
-            rows = _grouped(run, with_causes=False)
-            columns = [Column(name, justify="right" if name in _FIGURES else "left") for name in _COLUMNS[:-2]]
-            table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
-            for cells in rows[:_ROWS_IN_TERMINAL]:
-                table.add_row(*map(Text, cells))
-            shown = f", the largest {_ROWS_IN_TERMINAL} of {len(rows)} rows" if len(rows) > _ROWS_IN_TERMINAL else ""
-            parts += [Text(f"\n{_heading(run)}{shown}", "bold"), table]
-        return Group(*parts)
-
-    def __str__(self) -> str:
-        return as_text(self)
-
-    def page(self) -> str:
-        return (
-            '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-            '<meta name="color-scheme" content="light dark">'
-            f'<meta name="viewport" content="width=device-width,initial-scale=1">{_element("title", self.title)}</head>'
-            f"\n<body>{self.fragment()}</body></html>\n"
-        )
-
-    def fragment(self) -> str:
-        """HTML with its own styles. All text in it is escaped."""
-        parts = [_element("h1", self.title), *(_element("p", note, "note") for note in self._notes())]
-        rows = [["<th></th>", *(_element("th", _mesh_name(run), "figure") for run in self.runs)]]
-        for section in self._sections():
-            rows.append([f'<th style="padding-top:16px" colspan="{len(self.runs) + 1}">{section.title}</th>'])
-            largest = max(value or 0 for row in section.rows for value in row.values) or 1
-            for row in section.rows:
-                bars = (_bar(text, (value or 0) / largest) for text, value in zip(section.cells(row), row.values))
-                rows.append([_element("td", row.label), *bars])
-        parts.append(_table(rows))
-        for run in (run for run in self.runs if run.collectives):
-            rows = [
-                [_element(tag, text, "figure" * (name in _FIGURES)) for name, text in zip(_COLUMNS, cells)]
-                for tag, cells in (("th", _COLUMNS), *(("td", cells) for cells in _grouped(run, with_causes=True)))
-            ]
-            parts += [_element("h2", _heading(run)), _table(rows)]
-        return f'<style>{_STYLE}</style><section class="dry-run">\n' + "\n".join(parts) + "\n</section>"
-
-
-_COLUMNS = ("collective", "axes", "calls", "received", "op", "module", "line", "reason")
-_FIGURES = ("calls", "received")
-
-
-def _grouped(run: DryRun, with_causes: bool) -> list[tuple[str, ...]]:
-    """Rows of `_COLUMNS`, largest first, in which numbered layers that do the same thing come together."""
-    groups: dict[tuple[str, ...], list[int]] = {}
-    for record, received in zip(run.collectives, run.received):
-        layer = re.sub(r"(?<![^.])\d+(?![^.])", "*", record.module)
-        cause = (os.path.basename(record.where), record.reason) if with_causes else ()
-        key = record.kind, run.axis_of(record), record.op, layer, *cause
-        groups.setdefault(key, []).append(received)
-    ordered = sorted(groups.items(), key=lambda group: -sum(group[1]))
-    return [(*key[:2], f"{len(sizes):,}", readable_bytes(sum(sizes)), *key[2:]) for key, sizes in ordered]
-
-
-def _by_axis(amounts: Sequence[Mapping[str, float]]) -> list[_Row]:
-    axes = sorted(dict.fromkeys(axis for each in amounts for axis in each), key=lambda axis: axis.count("+"))
-    rows = [_Row(axis, [each.get(axis, 0) for each in amounts]) for axis in axes]
-    return [*rows, _Row("total", [sum(each.values()) for each in amounts])]
-
-
-def _mesh_name(run: DryRun) -> str:
-    return ",".join(f"{name}={size}" for name, size in zip(run.mesh.mesh_dim_names, run.mesh.shape))
-
-
-def _heading(run: DryRun) -> str:
-    return f"Collectives of rank {run.rank} on {_mesh_name(run)}"
-
-
-def _readable_seconds(seconds: float) -> str:
-    if seconds >= 1 or seconds == 0:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
-
-
-def _element(tag: str, text: str, kind: str = "") -> str:
-    opening = f'{tag} class="{kind}"' if kind else tag
-    return f"<{opening}>{html.escape(text)}</{tag}>"
-
-
-def _bar(text: str, share: float) -> str:
-    return f'<td class="figure bar" style="--share:{share:.1%}">{text}</td>'
-
-
-def _table(rows: list[list[str]]) -> str:
-    return "<div><table>\n" + "\n".join(f"<tr>{''.join(cells)}</tr>" for cells in rows) + "\n</table></div>"

@@ -1,22 +1,27 @@
 """Runs a step as one rank of a mesh of any size, to learn what it would cost."""
 
 import contextlib
+import dataclasses
 import gc
 import importlib
 import math
 import numbers
+import statistics
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, framework_named, framework_of, tree
-from hyper_parallel.base.dry import Ledger
+from hyper_parallel.base.ledger import Ledger, counting
 from hyper_parallel.base.modules import is_module, modules_of
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import first_shard, is_tensor
 from hyper_parallel.launch.world import using_transport
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.ops.creation.random import FRAMEWORK_NAMES
-from hyper_parallel.tensor.trace import trace
-from hyper_parallel.tools.dry_report import DryRun, Memory
+from hyper_parallel.tensor.trace import Trace, trace
+from hyper_parallel.tools.dry_report import DryRun, Memory, RankCost
+from hyper_parallel.tools.machine import Machine, machine_for
+from hyper_parallel.tools.timeline import Span, Times, play
 from hyper_parallel.training.checkpoint.state import State
 from hyper_parallel.training.fully_shard.apply import is_fully_sharded
 from hyper_parallel.transport.dry import DryTransport
@@ -30,17 +35,23 @@ def dry_run(
     bandwidth: Mapping[str, float] | float | None = None,
     rank: int | None = None,
     framework: str = "torch",
+    machine: Machine | None = None,
+    flops: float | None = None,
 ) -> DryRun:
-    """Report the communication and memory of ``step(*build(mesh))`` on one rank, with no other rank and no data.
+    """Report the communication, memory and time of ``step(*build(mesh))`` on one rank, with no other rank and no data.
 
     Args:
         build: makes and shards the model. It returns that, or a tuple such as ``(model, optimizer)``.
         step: makes a batch and runs one step. Given an optimizer or a fully sharded model it runs twice, and the second
             step is reported.
         mesh: a mesh, or its axes as in ``{"dp": 128, "tp": 8}``.
-        bandwidth: the bytes that a rank can receive in a second, along each axis or along all.
-        rank: the rank to run as. By default it is the first, which has the largest of uneven shards.
+        bandwidth: the bytes that a rank can receive in a second, along each axis or along all, in place of the
+            machine's.
+        rank: the rank to run as. By default it is the first, which has the largest of uneven shards. In a
+            pipeline, memory and FLOPs are then the most of any stage, and the parts of the time are their means.
         framework: "torch" and "mindspore" run on shapes alone. "numpy" computes this rank's share, on made-up data.
+        machine: what the step's time is estimated for, by default ``hp.Machine()``.
+        flops: the FLOP/s of matrix products, in place of the machine's.
     """
     if not callable(build) or not callable(step) or is_module(build):
         raise TypeError(
@@ -51,8 +62,49 @@ def dry_run(
         raise ValueError(f"Unknown framework {framework!r}. Use one of {FRAMEWORK_NAMES}.")
     mesh = _on_host(mesh)
     bandwidths = checked_bandwidths(bandwidth, mesh)
-    transport = DryTransport(mesh, mesh.rank_list[0] if rank is None else rank)
+    machine = machine_for(mesh, machine, bandwidths or None, flops)
+    first = _run_as(mesh.rank_list[0] if rank is None else rank, build, step, mesh, framework)
+    axes = [axis for axis in mesh.axes if axis.name in first.transport.pipeline_axes]
+    line = mesh.group(axes, first.transport.rank)
+    runs = [first if each == first.transport.rank else _run_as(each, build, step, mesh, framework) for each in line]
+    played = play({run.transport.rank: run.ledger.events for run in runs}, machine)
+    costs = [run.cost(*played[run.transport.rank]) for run in runs]
+    shown = [cost for cost in costs if rank in (None, cost.rank)]
+    return DryRun(
+        mesh,
+        first.transport.rank,
+        first.trace,
+        first.transport.received,
+        _most([cost.memory for cost in shown]),
+        bandwidths,
+        machine,
+        max(cost.flops for cost in shown),
+        statistics.fmean(cost.computation_seconds for cost in shown),
+        statistics.fmean(cost.exposed_seconds for cost in shown),
+        statistics.fmean(cost.idle_seconds for cost in shown),
+        costs if axes else [],
+        [event.starts.axes for event in first.ledger.events if event.starts],
+    )
+
+
+class _Run(NamedTuple):
+    """A step as one rank."""
+
+    transport: DryTransport
+    ledger: Ledger
+    trace: Trace
+    memory: Memory
+
+    def cost(self, times: Times, spans: list[Span]) -> RankCost:
+        stages = tuple(sorted(self.transport.stages))
+        return RankCost(self.transport.rank, stages, self.memory, round(self.ledger.flops), *times, spans)
+
+
+def _run_as(
+    rank: int, build: Callable[[DeviceMesh], Tree], step: Callable[..., object], mesh: DeviceMesh, framework: str
+) -> _Run:
     ledger = Ledger()
+    transport = DryTransport(mesh, rank, ledger)
     with using_transport(transport), _shapes_only(framework, ledger):
         built = build(mesh)
         arguments = built if isinstance(built, tuple) else (built,)
@@ -67,8 +119,12 @@ def dry_run(
         with trace() as traced:
             step(*arguments)
         ledger.enter("setup")
-        memory = _memory(arguments, None if framework == "numpy" else ledger)
-    return DryRun(mesh, transport.rank, traced, transport.received, memory, bandwidths)
+        return _Run(transport, ledger, traced, _memory(arguments, None if framework == "numpy" else ledger))
+
+
+def _most(memories: list[Memory]) -> Memory:
+    figures: list[Any] = [each[0] if None in each else max(each) for each in zip(*map(dataclasses.astuple, memories))]
+    return Memory(*figures)
 
 
 def checked_bandwidths(given: Mapping[str, float] | float | None, mesh: DeviceMesh) -> dict[str, float] | None:
@@ -95,7 +151,7 @@ def _on_host(mesh: DeviceMesh | Mapping[str, int]) -> DeviceMesh:
 def _shapes_only(framework: str, ledger: Ledger) -> contextlib.AbstractContextManager[None]:
     framework_named(framework)
     if framework == "numpy":
-        return contextlib.nullcontext()
+        return counting(ledger)
     return importlib.import_module(f"hyper_parallel.frameworks.{framework}.dry").shapes_only(ledger)
 
 

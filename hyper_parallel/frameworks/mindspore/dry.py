@@ -19,7 +19,8 @@ from mindspore import Parameter, Tensor, mint
 from mindspore.ops import Primitive
 
 from hyper_parallel.base import Array, Index, Kernel, tree
-from hyper_parallel.base.dry import Ledger, keeps_values, needs_values
+from hyper_parallel.base.dry import keeps_values, needs_values
+from hyper_parallel.base.ledger import Ledger, Work, count_copies, counting
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.frameworks.mindspore import hollow, host, private, watching
 from hyper_parallel.frameworks.mindspore.autograd.gradients import is_higher_order
@@ -29,10 +30,12 @@ from hyper_parallel.frameworks.mindspore.missed_calls import holds_dtensor
 from hyper_parallel.frameworks.mindspore.patching import Original
 from hyper_parallel.frameworks.mindspore.primitives import DTYPES
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK, READERS, MindSporeFramework
+from hyper_parallel.frameworks.mindspore.work import backward_work, work_of
 
 Call = tuple[Sequence[Any], dict[str, Any]]
 """The arguments and the keywords of an op."""
 
+_NO_WORK = Work()
 _MOST_SETTINGS = 64  # the elements of an operand that may be a shape or a bound, which inference reads
 _NEEDS_VALUES = re.compile("Not found op .* on device meta|output shape is dynamic|copy between src:meta")
 # Autograd ignores a legacy primitive on the meta device. One is taken to save its operands, unless it is among these.
@@ -70,7 +73,7 @@ def shapes_only(ledger: Ledger) -> Iterator[None]:
         stack.enter_context(watching.replaced((Tensor, name, _reader(name)) for name in READERS))
         stack.enter_context(watching.replaced([*watching.ops_through(mode.call), _kernels_through(mode.call)]))
         stack.enter_context(watching.replaced([watching.through(_with_address, Tensor, "untyped_storage")]))
-        with mode:
+        with counting(ledger), mode:
             yield
 
 
@@ -105,6 +108,10 @@ def _hollow(shape: Sequence[int], dtype: ms.Type) -> Array:
         return mint.empty(tuple(shape), dtype=dtype, device="meta")
 
 
+def _nbytes(x: Array) -> int:
+    return int(x.size * x.itemsize)
+
+
 def _like(x: Array) -> Array:
     return _hollow(x.shape, x.dtype)
 
@@ -128,6 +135,7 @@ class _ShapesOnly(ms.MsDispatchMode):
         twins = [self._node([x], [self._alias(x)], [])[0] if private.is_tracked(x) else x for x in operands]
         args, kwargs = tree.replace_leaves((args, kwargs), twins, _is_tensor)
         legacy = self._legacy = []
+        before = self._ledger.work
         with self._noting_saved() as noted:
             result = function(*args, **kwargs)
         given = {id(twin): x for twin, x in zip(twins, operands)}
@@ -141,7 +149,8 @@ class _ShapesOnly(ms.MsDispatchMode):
         kept = list(map(self._alias, saved))
         if _is_higher_order() and not (_LINEAR.search(name) or _VIEWS.search(name)):
             kept = operands  # on which its gradients depend
-        outputs = self._node(operands, list(map(self._alias, made)), kept)
+        work = backward_work(name, self._ledger.work.since(before), sum(map(private.is_tracked, operands)))
+        outputs = self._node(operands, list(map(self._alias, made)), kept, work)
         given.update(zip(map(id, made), outputs))
         noted.clear()
         return tree.map_leaves(lambda x: given.get(id(x), x), result, _is_tensor)
@@ -177,6 +186,14 @@ class _ShapesOnly(ms.MsDispatchMode):
 
     def _run(self, name: str, func: Kernel, call: Call, written: list[Array]) -> Tree:
         operands = tree.leaves(call, _is_tensor)
+        result = self._result(name, func, call, operands, written)
+        blocks = list(map(block_of, operands))
+        results = written or [x for x in tree.leaves(result, _is_tensor) if block_of(x) not in blocks]
+        if results:
+            self._ledger.add(work_of(name, call[0], operands, results))
+        return result
+
+    def _result(self, name: str, func: Kernel, call: Call, operands: list[Array], written: list[Array]) -> Tree:
         is_known = all(map(_is_known, operands)) and not is_random(name)
         if is_known and written and all(self._met(x).is_own for x in written):
             return self._computed(name, func, call, operands)
@@ -217,22 +234,26 @@ class _ShapesOnly(ms.MsDispatchMode):
             return self.allocated(view)
         return self._met(operands[0]).attach(view, was_strided or not result.is_contiguous())
 
-    def _node(self, operands: list[Array], outputs: list[Array], saved: list[Array]) -> list[Array]:
-        """`outputs`, which autograd takes to depend on `operands`."""
+    def _node(
+        self, operands: list[Array], outputs: list[Array], saved: list[Array], work: Work = _NO_WORK
+    ) -> list[Array]:
+        """`outputs`, which autograd takes to depend on `operands`, at the cost of `work` in a backward pass."""
         forms = [(x.shape, x.dtype) if private.is_tracked(x) else None for x in operands]
         if not outputs or not any(forms):
             return outputs
 
         def backward(given: list[Array]) -> list[Array]:
+            self._ledger.add(work)
             grads = [self.allocated(_hollow(*form)) for form in forms if form]
             sources = [x for x in given if x is not None]
-            found = iter(self._node(sources, grads, sources))  # for a second derivative
+            found = iter(self._node(sources, grads, sources, work))  # for a second derivative
             return [next(found) if form else None for form in forms]
 
         return private.kernel_node(operands, outputs, saved, backward)
 
     def _written(self, x: Array, operands: list[Array]) -> Array:
         self.forget(x)
+        count_copies(1, _nbytes(operands[-1]))
         return self._node(operands, [x], [])[0]
 
     def allocated(self, x: Array, is_own: bool = True) -> Array:
@@ -288,9 +309,10 @@ class _ShapesOnly(ms.MsDispatchMode):
         ledger = self._ledger
         if ledger.phase in ("setup", "backward"):
             return original(*args, **kwargs)
-        ledger.phase = "backward"
+        ledger.enter("backward")
         gradients = original(*args, **kwargs)
-        nbytes = sum(x.size * x.itemsize for x in tree.leaves(gradients, _is_tensor))
+        nbytes = sum(map(_nbytes, tree.leaves(gradients, _is_tensor)))
+        ledger.note()
         ledger.phase, ledger.gradients = "update", max(ledger.gradients, nbytes)
         return gradients
 
@@ -353,6 +375,11 @@ def _reader(name: str) -> Callable[..., Any]:
     return read
 
 
+def _copied(x: Array, pieces: int = 1) -> Array:
+    count_copies(pieces, _nbytes(x))
+    return x
+
+
 class _DryFramework(MindSporeFramework):
     """What `FRAMEWORK` is in a dry run, where its buffers must not come from NumPy."""
 
@@ -386,15 +413,17 @@ class _DryFramework(MindSporeFramework):
             super().write(x, index, value)
         else:
             self.mode.forget(x)
+            count_copies(1, _nbytes(value))
 
     def pack(self, x: Array, pieces: Sequence[Any]) -> Array:
-        return self.empty_result((sum(piece.size for piece in pieces),), x)
+        return _copied(self.empty_result((sum(piece.size for piece in pieces),), x), len(pieces))
 
     def _taken(self, x: Array, positions: Array) -> Array:
-        return self.empty((positions.size, *x.shape[1:]), x)
+        return _copied(self.empty((positions.size, *x.shape[1:]), x))
 
     def _added(self, rows: Array, positions: Array, length: int) -> Array:
-        return self.empty((length, *rows.shape[1:]), rows)
+        count_copies(1, _nbytes(rows))
+        return _copied(self.empty((length, *rows.shape[1:]), rows))
 
     def shares_memory(self, a: Array, b: Array) -> bool:
         if a.is_meta or b.is_meta:

@@ -5,7 +5,7 @@ which autograd keeps when it saves one, so it dies when real memory would.
 """
 
 from hyper_parallel.base import Array
-from hyper_parallel.base.dry import Ledger
+from hyper_parallel.base.ledger import Ledger
 from hyper_parallel.frameworks.mindspore import private
 
 _BLOCK, _STRIDED = "hyper_parallel block", "hyper_parallel strided"

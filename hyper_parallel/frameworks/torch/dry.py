@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tag, Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hyper_parallel.base import tree
-from hyper_parallel.base.dry import Ledger, keeps_values, needs_values
+from hyper_parallel.base.dry import keeps_values, needs_values
+from hyper_parallel.base.ledger import Ledger, Work, counting
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.hollow import Form, Hollow, has_values, values_of
 from hyper_parallel.frameworks.torch.private import OpOverload
+from hyper_parallel.frameworks.torch.work import work_of
 from hyper_parallel.tensor import DTensor
 
 _aten = torch.ops.aten
@@ -23,7 +26,8 @@ _aten = torch.ops.aten
 @contextlib.contextmanager
 def shapes_only(ledger: Ledger) -> Iterator[None]:
     """In this block new tensors are hollow, and `ledger` counts them. Older ones and the generator stay unchanged."""
-    with torch.random.fork_rng(devices=[]), _ShapesOnly(ledger):
+    updating = register_optimizer_step_pre_hook(lambda *_: None if ledger.phase == "setup" else ledger.enter("update"))
+    with updating, torch.random.fork_rng(devices=[]), counting(ledger), _ShapesOnly(ledger):
         yield
 
 
@@ -67,7 +71,9 @@ class _ShapesOnly(private.DispatchMode):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()
         self._ledger = ledger
-        self._outcomes: dict[Hashable, Any] = {}  # meta kernels are slow, and a model repeats its layers
+        self._outcomes: dict[
+            Hashable, tuple[Any, Work | None]
+        ] = {}  # meta kernels are slow, and a model repeats its layers
         self._overwritten: set[torch.UntypedStorage] = set()  # of real tensors, whose values would have changed
 
     def __torch_dispatch__(
@@ -94,9 +100,11 @@ class _ShapesOnly(private.DispatchMode):
         is_known = not traits.is_uninitialised and all(map(self._is_known, operands))
         if is_known and traits.reads_values:
             return self._computed(func, args, kwargs, operands)
-        outcome = self._outcome(func, args, kwargs, operands)
+        outcome, work = self._outcome(func, args, kwargs, operands)
+        if work:
+            self._ledger.add(work)
         outputs = tree.leaves(outcome, _is_output)
-        written = tree.leaves([args[i] if i < len(args) else kwargs.get(n) for i, n in traits.written], torch.is_tensor)
+        written = _written(func, args, kwargs)
         if (
             is_known
             and (written or all(output.source is None for output in outputs))
@@ -109,7 +117,7 @@ class _ShapesOnly(private.DispatchMode):
         return tree.map_leaves(lambda output: self._made(output, operands), outcome, _is_output)
 
     def _outcome(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
-        """The operator's result, with an `_Output` for each tensor."""
+        """The operator's result, with an `_Output` for each tensor, and its work."""
         key = func, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype()
         if key not in self._outcomes:
             metas = list(map(_on_meta, operands))
@@ -122,7 +130,11 @@ class _ShapesOnly(private.DispatchMode):
                 if _depends_on_values(func, operands):
                     raise needs_values(func.overloadpacket.__name__.replace("_local_scalar_dense", "item")) from error
                 raise
-            self._outcomes[key] = tree.map_leaves(lambda x: _Output(x, metas), result, torch.is_tensor)
+            outcome = tree.map_leaves(lambda x: _Output(x, metas), result, torch.is_tensor)
+            written = _written(func, meta_args, meta_kwargs)
+            is_view = not written and all(output.source is not None for output in tree.leaves(outcome, _is_output))
+            results = written or tree.leaves(result, torch.is_tensor)
+            self._outcomes[key] = outcome, work_of(func.overloadpacket.__name__, meta_args, metas, results, is_view)
         return self._outcomes[key]
 
     def _computed(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
@@ -172,9 +184,11 @@ class _ShapesOnly(private.DispatchMode):
         if ledger.phase == "setup":
             return
         if private.current_backward_pass() >= 0:
-            ledger.phase = "backward"
-        elif ledger.phase != "forward":
-            ledger.enter("forward" if torch.is_grad_enabled() else "update")
+            phase = "backward"
+        else:
+            phase = "forward" if ledger.phase == "forward" or torch.is_grad_enabled() else "update"
+        if phase != ledger.phase:
+            ledger.enter(phase)
 
     def _is_known(self, x: Tensor) -> bool:
         return has_values(x) and (type(x) is Hollow or x.untyped_storage() not in self._overwritten)
@@ -184,6 +198,11 @@ class _ShapesOnly(private.DispatchMode):
             x.untyped_storage().values = None
         else:
             self._overwritten.add(x.untyped_storage())
+
+
+def _written(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    places = _traits(func).written
+    return tree.leaves([args[i] if i < len(args) else kwargs.get(name) for i, name in places], torch.is_tensor)
 
 
 def _is_output(value: object) -> bool:

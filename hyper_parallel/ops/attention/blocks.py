@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from hyper_parallel.base import Array, Framework
+from hyper_parallel.base.ledger import counted
 from hyper_parallel.ops.attention.patterns import Pattern, Tile
 from hyper_parallel.ops.rules import finite, widened
 
@@ -215,10 +216,13 @@ def add_to(xp: Framework, total: Array, where: tuple[slice, ...], part: Array) -
     xp.write(total, where, xp.read(total, where) + widened(xp, part))
 
 
-def _largest_of_each_kind(tiles: list[Tile]) -> list[Tile]:
-    """All that a dry run needs to find the peak of memory. A long window has thousands of others."""
-    by_size = sorted(tiles, key=lambda tile: len(tile.rows) * len(tile.columns))
-    return list({tile.kind: tile for tile in by_size}.values())
+def _largest_of_each_kind(tiles: list[Tile]) -> Iterator[Tile]:
+    """All that a dry run needs to find the peak of memory. Each counts for the others, which may be thousands."""
+    for kind in dict.fromkeys(tile.kind for tile in tiles):
+        sizes = {len(tile.rows) * len(tile.columns): tile for tile in tiles if tile.kind == kind}
+        total = sum(len(tile.rows) * len(tile.columns) for tile in tiles if tile.kind == kind)
+        with counted(total / max(*sizes, 1)):
+            yield sizes[max(sizes)]
 
 
 def _within(mask: Array, rows: tuple[slice, ...], tile: Tile) -> tuple[slice, ...]:

@@ -82,7 +82,7 @@ def _assemble(xp: Framework, step: Step, route: Route, shard: Array, received: A
         result = xp.empty(route.shape, shard)
     if route.kept is not None and route.kept[0].size:
         xp.write(result, route.kept[1].where, xp.read(shard, route.kept[0].where))
-    if received is not None and xp.has_values(result):
+    if received is not None and xp.needs_copies(received, len(route.receives), result):
         _unpack(xp, received, list(route.receives.values()), result)
     return result
 

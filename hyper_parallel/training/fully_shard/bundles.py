@@ -73,7 +73,7 @@ class Bundle:
         by_rank = []
         for rank, pieces, buffer in zip(hosted(self.mesh), self._pieces, buffers):
             results = [xp.empty(layout.local_shape(rank), buffer) for layout in self.gathered]
-            for member, piece, span in pieces if xp.has_values(buffer) else ():
+            for member, piece, span in pieces if xp.needs_copies(buffer, len(pieces), buffer) else ():
                 xp.write(results[member], piece.where, xp.reshape(xp.read(buffer, span), piece.shape))
             by_rank.append(results)
         return list(map(list, zip(*by_rank)))
@@ -96,7 +96,7 @@ class Bundle:
         for pieces, held in zip(self._pieces, zip(*terms)):
             [like] = converted(xp, [xp.empty((0,), held[0])], reduced)
             flat.append(xp.empty((sum(piece.size for _, piece, _ in pieces),), like))
-            for member, piece, span in pieces if xp.has_values(flat[-1]) else ():
+            for member, piece, span in pieces if xp.needs_copies(flat[-1], len(pieces), flat[-1]) else ():
                 xp.write(xp.reshape(xp.read(flat[-1], span), piece.shape), (), xp.read(held[member], piece.where))
         return start_move(xp, flat, self._scatter, why).then(functools.partial(self._cut, xp))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
 from hyper_parallel.base import Array, Framework, LayoutError, tree
+from hyper_parallel.base.ledger import acting
 from hyper_parallel.base.passes import Passes, passes_for
 from hyper_parallel.base.recording import not_replayable
 from hyper_parallel.base.tree import Tree
@@ -142,7 +143,7 @@ class _Run:
             self._turns[key] = StageTurn(self._step, stage, action.micro_batch, puts_off)
         turn = self._turns[key]
         try:
-            with taking_turn(turn):
+            with taking_turn(turn), acting(*action):
                 if action.kind == FORWARD:
                     self._forward(turn, self._parts[action.micro_batch])
                 elif action.kind == BACKWARD:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from hyper_parallel.base import Kernel
 from hyper_parallel.dispatch import dispatch
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
+from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.dropout import fused_dropout
 from hyper_parallel.frameworks.torch.tensor import ADAPTERS, FRAMEWORK
 from hyper_parallel.ops.creation import copies, random, splitmix
@@ -94,7 +95,8 @@ class TorchGenerator(random.Generator):
         return torch.get_rng_state().numpy()
 
     def set_state(self, state: np.ndarray) -> None:
-        torch.set_rng_state(torch.from_numpy(state))
+        with private.without_torch_dispatch():  # a dry run would make it hollow
+            torch.set_rng_state(torch.from_numpy(state))
 
     def generate(
         self, key: int, shape: Sequence[int], indices: Sequence[np.ndarray], distribution: Distribution, like: Tensor
