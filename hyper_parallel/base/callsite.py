@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from hyper_parallel.base.callers import stack_tops
-from hyper_parallel.base.modules import is_module, modules_of
+from hyper_parallel.base.modules import Module, is_module, modules_of
 
 _LIBRARIES = ("hyper_parallel", "mindspore", "torch", "numpy", "contextlib")
 _CALLING_MODELS = {
@@ -15,6 +15,7 @@ _CALLING_MODELS = {
     "__call__": "mindspore.nn.cell",
     "run_step": "hyper_parallel.capture.compiled",
 }  # and where they are
+_last_paths: dict[int, str] = {}  # of the layers of the model that was walked last, by their ids
 
 Line = tuple[str, int]
 """A file and the number of a line in it."""
@@ -75,8 +76,19 @@ def running_module() -> str:
     if not running:
         return ""
     layer, model = running[0], running[-1]
-    path = next((path for path, module in modules_of(model).walk(model) if module is layer), "")
-    return path or type(layer).__name__
+    return _path_in(model, layer) or type(layer).__name__
+
+
+def _path_in(model: Module, layer: Module) -> str:
+    """A walk for each call would make the cost of a trace grow with the square of the layers."""
+    modules, found = modules_of(model), model
+    path = _last_paths.get(id(layer), "")
+    for name in path.split(".") if path else ():
+        found = None if found is None else modules.children(found).get(name)
+    if found is not layer:
+        _last_paths.clear()
+        _last_paths.update((id(module), path) for path, module in reversed(list(modules.walk(model))))
+    return _last_paths.get(id(layer), "")
 
 
 def _frames(start: FrameType) -> Iterator[FrameType]:

@@ -7,7 +7,7 @@ import importlib
 import math
 import numbers
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, framework_named, framework_of, tree
@@ -105,7 +105,7 @@ def _run_as(
 ) -> _Run:
     ledger = Ledger()
     transport = DryTransport(mesh, rank, ledger)
-    with using_transport(transport), _shapes_only(framework, ledger):
+    with _collecting_new_garbage(), using_transport(transport), _shapes_only(framework, ledger):
         built = build(mesh)
         arguments = built if isinstance(built, tuple) else (built,)
         _check_framework(_parameters(arguments), framework)
@@ -120,6 +120,19 @@ def _run_as(
             step(*arguments)
         ledger.enter("setup")
         return _Run(transport, ledger, traced, _memory(arguments, None if framework == "numpy" else ledger))
+
+
+@contextlib.contextmanager
+def _collecting_new_garbage() -> Iterator[None]:
+    """In this block the collector passes over older objects, of which the frameworks' imports leave a million."""
+    if gc.get_freeze_count():  # the program has seen to that
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _most(memories: list[Memory]) -> Memory:

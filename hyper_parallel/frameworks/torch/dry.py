@@ -3,17 +3,16 @@
 import contextlib
 import functools
 import math
-import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tag, Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from hyper_parallel.base import tree
+from hyper_parallel.base import BoundedCache, tree
 from hyper_parallel.base.dry import keeps_values, needs_values
-from hyper_parallel.base.ledger import Ledger, Work, counting
+from hyper_parallel.base.ledger import Ledger, counting
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.hollow import Form, Hollow, has_values, values_of
 from hyper_parallel.frameworks.torch.private import OpOverload
@@ -21,6 +20,8 @@ from hyper_parallel.frameworks.torch.work import work_of
 from hyper_parallel.tensor import DTensor
 
 _aten = torch.ops.aten
+_SETTINGS = frozenset({bool, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
+_outcomes: BoundedCache["_Outcome"] = BoundedCache(2**15)  # meta kernels are slow, and a model repeats its layers
 
 
 @contextlib.contextmanager
@@ -67,75 +68,98 @@ class _Output:
         self.is_small = keeps_values(math.prod(result.shape), kind)
 
 
+class _Outcome:
+    """What all calls of an operator with the same forms and settings come to, as its meta kernel shows."""
+
+    def __init__(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Tensor]) -> None:
+        traits, metas = _traits(func), list(map(_on_meta, operands))
+        args, kwargs = tree.replace_leaves((args, dict(kwargs)), metas, torch.is_tensor)
+        if any(argument.name == "device" and argument.kwarg_only for argument in private.schema_arguments(func)):
+            kwargs.update(device=torch.device("meta"))
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            if _depends_on_values(func, operands):
+                raise needs_values(func.overloadpacket.__name__.replace("_local_scalar_dense", "item")) from error
+            raise
+        self.returned = tree.map_leaves(lambda x: _Output(x, metas), result, torch.is_tensor)
+        outputs = tree.leaves(self.returned, _is_output)
+        written = tree.leaves([args[i] if i < len(args) else kwargs.get(n) for i, n in traits.written], torch.is_tensor)
+        self.written = [i for i, meta in enumerate(metas) if any(meta is x for x in written)]
+        is_view = not written and all(output.source is not None for output in outputs)
+        results = written or tree.leaves(result, torch.is_tensor)
+        self.work = work_of(func.overloadpacket.__name__, args, metas, results, is_view)
+        self.may_have_values = (
+            not traits.is_uninitialised
+            and (written or all(output.source is None for output in outputs))
+            and all(output.is_small and not (traits.is_random and output.form.shape) for output in outputs)
+        )
+
+
+class _Allocation:
+    """The memory that a storage would hold, which is counted for as long as this lives."""
+
+    __slots__ = ("_ledger", "_nbytes", "_phase")
+
+    def __init__(self, ledger: Ledger, nbytes: int, phase: str) -> None:
+        self._ledger, self._nbytes, self._phase = ledger, nbytes, phase
+        ledger.allocate(nbytes, phase)
+
+    def __call__(self) -> int:
+        """An address, by which code tells storages apart."""
+        return id(self)
+
+    def __del__(self) -> None:
+        self._ledger.free(self._nbytes, self._phase)
+
+
 class _ShapesOnly(private.DispatchMode):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()
         self._ledger = ledger
-        self._outcomes: dict[
-            Hashable, tuple[Any, Work | None]
-        ] = {}  # meta kernels are slow, and a model repeats its layers
         self._overwritten: set[torch.UntypedStorage] = set()  # of real tensors, whose values would have changed
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if any(issubclass(kind, DTensor) for kind in types):
-            return NotImplemented
-        traits, operands = _traits(func), tree.leaves((args, kwargs), torch.is_tensor)
-        if func.namespace == "profiler" or _stays_on_meta(operands, kwargs):
-            metas = [_on_meta(x) if type(x) is Hollow else x for x in operands]
-            args, kwargs = tree.replace_leaves((args, dict(kwargs)), metas, torch.is_tensor)
-            return func(*args, **kwargs)
-        if traits.is_composite:  # inference mode skips the layer that takes these apart
-            with self:
-                return private.run_composite(func, *args, **kwargs)
-        if traits.changes_form:
-            return _reformed(func, args, kwargs)
+        """A large model comes here tens of thousands of times, nearly always with forms that it has had before."""
+        for kind in types:
+            if kind is not Hollow and issubclass(kind, DTensor):
+                return NotImplemented
+        kwargs, operands = kwargs or {}, list[Tensor]()
+        key = [id(func), torch.get_default_dtype(), *kwargs]  # PyTorch keeps its operators for good
+        _describe((*args, *kwargs.values()) if kwargs else args, key, operands)
+        outcome = _outcomes.get(tuple(key))
+        if outcome is None:
+            traits = _traits(func)
+            if func.namespace == "profiler" or _stays_on_meta(operands, kwargs):
+                metas = [_on_meta(x) if type(x) is Hollow else x for x in operands]
+                args, kwargs = tree.replace_leaves((args, dict(kwargs)), metas, torch.is_tensor)
+                return func(*args, **kwargs)
+            if traits.is_composite:  # inference mode skips the layer that takes these apart
+                with self:
+                    return private.run_composite(func, *args, **kwargs)
+            if traits.changes_form:
+                return _reformed(func, args, kwargs)
+            if traits.reads_values and all(map(self._is_known, operands)):
+                return self._computed(func, args, kwargs, operands)
+            outcome = _Outcome(_copying(func), args, kwargs, operands)
+            if not traits.reads_values:
+                _outcomes.put(tuple(key), outcome)
         self._follow_phase()
-        return self._run(_aten.clone.default if func is _aten.lift_fresh.default else func, args, kwargs, operands)
-
-    def _run(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
-        traits = _traits(func)
-        is_known = not traits.is_uninitialised and all(map(self._is_known, operands))
-        if is_known and traits.reads_values:
-            return self._computed(func, args, kwargs, operands)
-        outcome, work = self._outcome(func, args, kwargs, operands)
-        if work:
-            self._ledger.add(work)
-        outputs = tree.leaves(outcome, _is_output)
-        written = _written(func, args, kwargs)
+        if outcome.work:
+            self._ledger.add(outcome.work)
         if (
-            is_known
-            and (written or all(output.source is None for output in outputs))
-            and all(type(x) is Hollow for x in written)
-            and all(output.is_small and not (traits.is_random and output.form.shape) for output in outputs)
+            outcome.may_have_values
+            and all(map(self._is_known, operands))
+            and all(type(operands[i]) is Hollow for i in outcome.written)
         ):
-            return self._computed(func, args, kwargs, operands)
-        for x in written:
-            self._forget(x)
-        return tree.map_leaves(lambda output: self._made(output, operands), outcome, _is_output)
-
-    def _outcome(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
-        """The operator's result, with an `_Output` for each tensor, and its work."""
-        key = func, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype()
-        if key not in self._outcomes:
-            metas = list(map(_on_meta, operands))
-            meta_args, meta_kwargs = tree.replace_leaves((args, dict(kwargs)), metas, torch.is_tensor)
-            if any(argument.name == "device" and argument.kwarg_only for argument in private.schema_arguments(func)):
-                meta_kwargs.update(device=torch.device("meta"))
-            try:
-                result = func(*meta_args, **meta_kwargs)
-            except RuntimeError as error:
-                if _depends_on_values(func, operands):
-                    raise needs_values(func.overloadpacket.__name__.replace("_local_scalar_dense", "item")) from error
-                raise
-            outcome = tree.map_leaves(lambda x: _Output(x, metas), result, torch.is_tensor)
-            written = _written(func, meta_args, meta_kwargs)
-            is_view = not written and all(output.source is not None for output in tree.leaves(outcome, _is_output))
-            results = written or tree.leaves(result, torch.is_tensor)
-            self._outcomes[key] = outcome, work_of(func.overloadpacket.__name__, meta_args, metas, results, is_view)
-        return self._outcomes[key]
+            return self._computed(_copying(func), args, kwargs, operands)
+        for i in outcome.written:
+            self._forget(operands[i])
+        if type(outcome.returned) is _Output:
+            return self._made(outcome.returned, operands)
+        return tree.map_leaves(lambda output: self._made(output, operands), outcome.returned, _is_output)
 
     def _computed(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
         """Run the real kernel, and keep its values behind hollow tensors."""
@@ -157,21 +181,22 @@ class _ShapesOnly(private.DispatchMode):
         base = operands[output.source]
         if output.is_operand:
             return base if base.shape == output.form.shape else self._resized(base, output.form)
-        with torch.inference_mode(base.is_inference()):
-            if type(base) is not Hollow:
-                return output.form.on(base.untyped_storage())
-            view = Hollow(output.form)
+        if base.is_inference() != torch.is_inference_mode_enabled():
+            with torch.inference_mode(base.is_inference()):
+                return self._made(output, operands)
+        if type(base) is not Hollow:
+            return output.form.on(base.untyped_storage())
+        view = output.form.hollow()
         private.share_storage(view, base)
         return view
 
     def _allocated(self, form: Form) -> Tensor:
-        tensor, ledger = Hollow(form), self._ledger
+        tensor, ledger = form.hollow(), self._ledger
         storage = tensor.untyped_storage()
-        storage.data_ptr = functools.partial(id, object())  # code tells storages apart by their addresses
-        # A backward pass records gradients only to recompute activations.
-        phase = "forward" if ledger.phase == "backward" and torch.is_grad_enabled() else ledger.phase
-        ledger.allocate(storage.nbytes(), phase)
-        weakref.finalize(storage, ledger.free, storage.nbytes(), phase)
+        phase = ledger.phase
+        if phase == "backward" and torch.is_grad_enabled() and private.current_backward_pass() >= 0:
+            phase = "forward"  # a backward pass records gradients only to recompute activations
+        storage.data_ptr = _Allocation(ledger, storage.nbytes(), phase)
         return tensor
 
     def _resized(self, x: Tensor, form: Form) -> Tensor:
@@ -183,8 +208,10 @@ class _ShapesOnly(private.DispatchMode):
         ledger = self._ledger
         if ledger.phase == "setup":
             return
-        if private.current_backward_pass() >= 0:
+        if private.current_backward_pass() >= 0 or (ledger.action and ledger.action.kind != "forward"):
             phase = "backward"
+        elif ledger.action:
+            phase = "forward"
         else:
             phase = "forward" if ledger.phase == "forward" or torch.is_grad_enabled() else "update"
         if phase != ledger.phase:
@@ -200,19 +227,32 @@ class _ShapesOnly(private.DispatchMode):
             self._overwritten.add(x.untyped_storage())
 
 
-def _written(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    places = _traits(func).written
-    return tree.leaves([args[i] if i < len(args) else kwargs.get(name) for i, name in places], torch.is_tensor)
+def _copying(func: OpOverload) -> OpOverload:
+    """A tensor that was just made from the user's data becomes a hollow one."""
+    return _aten.clone.default if func is _aten.lift_fresh.default else func
 
 
 def _is_output(value: object) -> bool:
     return type(value) is _Output
 
 
-def _key(value: object) -> Hashable:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.storage_offset(), value.dtype
-    return tuple(map(_key, value)) if isinstance(value, (list, tuple)) else (type(value), value)
+def _describe(values: Iterable[Any], key: list[Any], operands: list[Tensor]) -> None:
+    """Add to `key` all that decides the forms of an operator's results, and to `operands` the tensors."""
+    for value in values:
+        kind = type(value)
+        if kind is Hollow:
+            key += value.shape, value.stride(), value.storage_offset(), value.dtype
+            operands.append(value)
+        elif kind is int:
+            key.append(value)
+        elif kind is list or kind is tuple:
+            key += list, len(value)
+            _describe(value, key, operands)
+        elif kind not in _SETTINGS and isinstance(value, Tensor):
+            key += value.shape, value.stride(), value.storage_offset(), value.dtype, value.is_meta
+            operands.append(value)
+        else:
+            key += kind, value
 
 
 def _on_meta(x: Tensor) -> Tensor:

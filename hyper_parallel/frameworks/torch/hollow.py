@@ -14,6 +14,8 @@ from hyper_parallel.base.dry import needs_values
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.private import OpOverload
 
+_CPU = torch.device("cpu")
+
 
 class Form(NamedTuple):
     """A tensor without its values."""
@@ -31,15 +33,15 @@ class Form(NamedTuple):
         """A plain tensor of this form. The storage grows to fit."""
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, self.offset, *self[:2])
 
+    def hollow(self) -> "Hollow":
+        shape, strides, offset, dtype = self
+        return private.make_wrapper(Hollow, shape, strides, offset, dtype=dtype, device=_CPU)
+
 
 class Hollow(Tensor):
     """A tensor of a dry run. It may still have values, if they are few and follow from constants alone."""
 
     __torch_function__ = private.no_torch_function
-
-    @staticmethod
-    def __new__(cls: type, form: Form) -> "Hollow":
-        return private.make_wrapper(cls, *form[:3], dtype=form.dtype, device="cpu")
 
     @classmethod
     def __torch_dispatch__(

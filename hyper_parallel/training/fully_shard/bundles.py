@@ -1,8 +1,10 @@
 """Gathers several tensors with one collective, and reduce-scatters their gradients with another."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from hyper_parallel.tensor import Why, hosted
 from hyper_parallel.tensor.gradients.buckets import rounds_by_place
 from hyper_parallel.tensor.moves.move import move, start_move
 from hyper_parallel.training.fully_shard.precision import Types
+from hyper_parallel.transport.base import spans
 from hyper_parallel.transport.handle import Handle
 
 Shards = list[list[Array]]
@@ -37,23 +40,31 @@ class Bundle:
         target = source.without(axes)
         self._gather = plan_move(source, target)
         self._scatter = plan_move(target.with_pending((axis, "sum") for axis in axes), source)
-        self._pieces = [self._pieces_on(rank) for rank in hosted(self.mesh)] if is_packed else []
+        self._copies = [self._copies_on(rank) for rank in hosted(self.mesh)] if is_packed else []
 
     def _flat(self) -> Layout:
         order = (*self.mesh.other_axes(self.axes), *self.axes)
         lengths = sum(layout.local_sizes() for layout in self.layouts)[self.mesh.offsets(order)]  # type: ignore[index]
         return Layout.of(self.mesh, [Split.sized(lengths.tolist(), order)])
 
-    def _pieces_on(self, rank: int) -> list[tuple[int, Piece, tuple[slice]]]:
-        """Each shard that `rank` gathers: its member, its place in that, and its place in the flat buffer."""
-        pieces, start = [], 0
-        for peer in self.mesh.group(self.axes, rank):
-            for member, (layout, gathered) in enumerate(zip(self.layouts, self.gathered)):
-                piece = Piece.at(_place(layout, gathered, dim, peer) for dim in range(layout.ndim))
-                if piece.size:
-                    pieces.append((member, piece, (slice(start, start + piece.size),)))
-                    start += piece.size
-        return pieces
+    def _copies_on(self, rank: int) -> list["_Copy"]:
+        """The shards that `rank` gathers. Those of like peers go together, so more ranks need no more copies."""
+        members = list(zip(self.layouts, self.gathered))
+        by_peer = [
+            [Piece.at(_place(layout, whole, dim, peer) for dim in range(layout.ndim)) for layout, whole in members]
+            for peer in self.mesh.group(self.axes, rank)
+        ]
+        copies, start = [], 0
+        for sizes, alike in itertools.groupby(by_peer, lambda pieces: [piece.size for piece in pieces]):
+            run, width = list(alike), sum(sizes)
+            for member, (pieces, columns) in enumerate(zip(zip(*run), spans(sizes))):
+                rows = _rows_of(pieces, self.gathered[member].local_shape(rank)) if len(run) > 1 else None
+                for row, piece in enumerate([rows] if rows else pieces):
+                    first, peers = start + row * width, len(run) if rows else 1
+                    if piece.size:
+                        copies.append(_Copy(member, piece, slice(first, first + peers * width), peers, columns))
+            start += len(run) * width
+        return copies
 
     def start_gather(self, xp: Framework, shards: Shards, why: Why, own: bool = False) -> Handle[Shards]:
         """New shards in the `gathered` layouts, each with storage of its own.
@@ -71,10 +82,10 @@ class Bundle:
 
     def _unpacked(self, xp: Framework, buffers: list[Array]) -> Shards:
         by_rank = []
-        for rank, pieces, buffer in zip(hosted(self.mesh), self._pieces, buffers):
+        for rank, copies, buffer in zip(hosted(self.mesh), self._copies, buffers):
             results = [xp.empty(layout.local_shape(rank), buffer) for layout in self.gathered]
-            for member, piece, span in pieces if xp.needs_copies(buffer, len(pieces), buffer) else ():
-                xp.write(results[member], piece.where, xp.reshape(xp.read(buffer, span), piece.shape))
+            for copy in copies if xp.needs_copies(buffer, len(copies), buffer) else ():
+                copy.unpack(xp, buffer, results[copy.member])
             by_rank.append(results)
         return list(map(list, zip(*by_rank)))
 
@@ -93,11 +104,11 @@ class Bundle:
             handle = start_move(xp, converted(xp, terms[0], reduced), self._scatter, why)
             return handle.then(lambda member: [converted(xp, member, master)])
         flat = []
-        for pieces, held in zip(self._pieces, zip(*terms)):
+        for copies, held in zip(self._copies, zip(*terms)):
             [like] = converted(xp, [xp.empty((0,), held[0])], reduced)
-            flat.append(xp.empty((sum(piece.size for _, piece, _ in pieces),), like))
-            for member, piece, span in pieces if xp.needs_copies(flat[-1], len(pieces), flat[-1]) else ():
-                xp.write(xp.reshape(xp.read(flat[-1], span), piece.shape), (), xp.read(held[member], piece.where))
+            flat.append(xp.empty((sum(copy.piece.size for copy in copies),), like))
+            for copy in copies if xp.needs_copies(flat[-1], len(copies), flat[-1]) else ():
+                copy.pack(xp, held[copy.member], flat[-1])
         return start_move(xp, flat, self._scatter, why).then(functools.partial(self._cut, xp))
 
     def _cut(self, xp: Framework, totals: list[Array]) -> Shards:
@@ -112,6 +123,48 @@ class Bundle:
         if self.types.reduced == self.types.master:
             return [list(map(xp.clone, member)) for member in members]
         return [converted(xp, member, self.types.master) for member in members]
+
+
+class _Copy(NamedTuple):
+    """The shards of one member on some consecutive peers. The flat buffer has a row for each peer."""
+
+    member: int
+    piece: Piece  # of the gathered member. For several peers, it is whole rows of that
+    span: slice  # of the buffer, for all members on these peers
+    peers: int
+    columns: slice
+
+    def unpack(self, xp: Framework, buffer: Array, gathered: Array) -> None:
+        if self.peers == 1:
+            xp.write(gathered, self.piece.where, self._alone(xp, buffer))
+        else:
+            target = xp.reshape(xp.read(gathered, self.piece.where[:1]), (self.peers, self.piece.size // self.peers))
+            xp.write(target, (), xp.read(self._rows(xp, buffer), (slice(0, self.peers), self.columns)))
+
+    def pack(self, xp: Framework, gathered: Array, buffer: Array) -> None:
+        source = xp.read(gathered, self.piece.where)
+        if self.peers == 1:
+            xp.write(self._alone(xp, buffer), (), source)
+        else:
+            source = xp.reshape(source, (self.peers, self.piece.size // self.peers))
+            xp.write(self._rows(xp, buffer), (slice(0, self.peers), self.columns), source)
+
+    def _alone(self, xp: Framework, buffer: Array) -> Array:
+        start = self.span.start + self.columns.start
+        return xp.reshape(xp.read(buffer, (slice(start, start + self.piece.size),)), self.piece.shape)
+
+    def _rows(self, xp: Framework, buffer: Array) -> Array:
+        width = (self.span.stop - self.span.start) // self.peers
+        return xp.reshape(xp.read(buffer, (self.span,)), (self.peers, width))
+
+
+def _rows_of(pieces: Sequence[Piece], shape: Sequence[int]) -> Piece | None:
+    """All of `pieces` as one, if they are whole rows of `shape` that follow each other."""
+    rows = [piece.where[0] for piece in pieces if piece.where and piece.shape[1:] == tuple(shape[1:])]
+    ends = [(each.start, each.stop) for each in rows if isinstance(each, slice)]
+    if len(ends) < len(pieces) or any(first[1] != second[0] for first, second in itertools.pairwise(ends)):
+        return None
+    return Piece.at((slice(ends[0][0], ends[-1][1]), *pieces[0].where[1:]))
 
 
 def converted(xp: Framework, shards: list[Array], dtype: DType) -> list[Array]:
