@@ -30,6 +30,8 @@ NAMES = (
     "training",
     "link_data_parallel",
     "link_fully_shard",
+    "estimates",
+    "link_estimates",
     "fully_shard_memory",
     "plain_check",
     "scaling",

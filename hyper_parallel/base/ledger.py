@@ -38,7 +38,8 @@ class Transfer:
     axes: tuple[str, ...]  # of the job's mesh, along which its ranks differ
     group: tuple[int, ...]
     channel: int
-    nbytes: int  # what it receives, or sends if that is more
+    received: int  # in bytes
+    sent: int  # likewise, where that may be more
 
 
 class Event(NamedTuple):
@@ -66,11 +67,13 @@ class Ledger:
     ops: float = 0
     events: list[Event] = dataclasses.field(default_factory=list)
     action: Activity | None = None
+    skipped: int = 0  # the micro-batches of the running schedule that were only counted
+    is_warm_up: bool = False  # whether the step runs only for the state that it leaves
 
-    def start_step(self) -> None:
+    def start_step(self, is_warm_up: bool = False) -> None:
         self.phase, self.peak, self.activations, self.gradients = "forward", self.total, 0, 0
         self.flops = self.traffic = self.kernels = self.ops = 0
-        self.events = []
+        self.events, self.is_warm_up = [], is_warm_up
 
     def enter(self, phase: str) -> None:
         if self.phase == "backward" and self.action is None:  # under a schedule, messages are left behind too
@@ -103,6 +106,23 @@ class Ledger:
 
     def note(self, starts: Transfer | None = None, awaits: Transfer | None = None) -> None:
         self.events.append(Event(self.work, self.action or Activity(self.phase), starts, awaits))
+
+    @contextlib.contextmanager
+    def repeating(self, times: int, micro_batches: int) -> Iterator[None]:
+        """A block that stands for so many more like it, which follow it, each so many micro-batches later."""
+        self.note()
+        first, before = len(self.events), self.work
+        yield
+        self.note()
+        events, work = self.events[first:], self.work.since(before)
+        for time in range(1, times + 1):
+            fresh = {event.starts: dataclasses.replace(event.starts) for event in events if event.starts}
+            for done, activity, starts, awaits in events:
+                if activity.micro_batch is not None:
+                    activity = activity._replace(micro_batch=activity.micro_batch + time * micro_batches)
+                later = done.since(work.times(-time))
+                self.events.append(Event(later, activity, starts and fresh[starts], awaits and fresh.get(awaits)))
+        self.add(work.times(times))
 
 
 ledgers: list[Ledger] = []
@@ -145,7 +165,7 @@ def acting(kind: str, stage: int, micro_batch: int) -> Iterator[None]:
     """A block that carries out an action of a schedule."""
     for ledger in ledgers[-1:]:
         ledger.note()
-        ledger.action = Activity(kind, stage, micro_batch)
+        ledger.action = Activity(kind, stage, micro_batch + ledger.skipped)
     try:
         yield
     finally:

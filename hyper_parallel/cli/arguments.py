@@ -10,12 +10,23 @@ from hyper_parallel.layout import DeviceMesh
 Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
 """What a command adds its parser to."""
 
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _MAX_RANKS = 2**20
 _DEFAULT_NAMES = {1: ("tp",), 2: ("dp", "tp"), 3: ("dp", "sp", "tp")}
 _AXIS = re.compile(r"(?:([A-Za-z_]\w*)=)?([0-9]+)")
 # An x separates sizes when it follows one and does not begin the name of an axis such as x or xy.
 _SEPARATOR = re.compile(r"(?<=[0-9])\s*[xX*](?:\s+|(?=[0-9]))|\s*,\s*|\s+")
 _NAMED_PRODUCT = re.compile(r"(=[0-9]+)[xX*](?=[A-Za-z_])")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def dtype_name(text: str) -> str:
+    return DTYPES.get(text.lower(), text.lower())
 
 
 def parse_mesh(text: str) -> DeviceMesh:

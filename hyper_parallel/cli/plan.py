@@ -1,27 +1,31 @@
 """``hyper-parallel plan``: what a step of a language model would cost on each of several meshes."""
 
 import argparse
+import dataclasses
 import json
 import re
 from pathlib import Path
 
 from hyper_parallel.base import install_command
 from hyper_parallel.base.tree import JsonObject
-from hyper_parallel.cli.arguments import Subparsers, parse_mesh
+from hyper_parallel.cli.arguments import DTYPES, Subparsers, dtype_name, parse_mesh, positive
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.tools.dry_run import checked_bandwidths, dry_run
 from hyper_parallel.tools.dry_tables import Comparison
+from hyper_parallel.tools.machine import Machine, machine_for
+from hyper_parallel.training.pipeline.schedules import NAMED
 
 _EXAMPLES = """\
 dp splits the batch, ep the batch and routed experts, sp the sequence, and tp the vocabulary, the heads and the MLP.
+pp puts the layers on the stages of a pipeline.
 A training step is a forward pass, a backward pass and AdamW. No weights are downloaded.
 
 examples:
   hyper-parallel plan openai-community/gpt2 --mesh dp=8 --mesh dp=2,tp=4 --batch 64 --seq 1024
   hyper-parallel plan config.json --mesh dp=128,tp=8 --batch 128 --seq 4096 --fully-shard --recompute \\
-      --bandwidth dp=25,tp=300 --html plan.html"""
+      --bandwidth dp=25,tp=300 --html plan.html
+  hyper-parallel plan config.json --mesh pp=4,dp=2,tp=8 --batch 64 --seq 4096 --machine machine.json"""
 
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _UNITS = {"": 1e9, "MB": 1e6, "GB": 1e9, "TB": 1e12, "GiB": 2**30, "Gb": 1e9 / 8, "Gbit": 1e9 / 8}
 _BANDWIDTH = re.compile(r"(?:(\w+)\s*=\s*)?(\d+\.?\d*|\.\d+)(?:\s*([MGT]i?[Bb](?:it)?)(?:/s|ps)?)?(?:[\s,]+|$)")
 
@@ -29,20 +33,24 @@ _BANDWIDTH = re.compile(r"(?:(\w+)\s*=\s*)?(\d+\.?\d*|\.\d+)(?:\s*([MGT]i?[Bb](?
 def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "plan",
-        help="estimate a model's memory and communication on a mesh",
+        help="estimate a model's memory, communication and time on a mesh",
         description="Run one step of a causal language model with shapes only, as one rank, and report what it costs.",
         epilog=_EXAMPLES,
     )
     add = parser.add_argument
     add("model", metavar="MODEL_OR_CONFIG", help="a name on Hugging Face, a folder, or a config.json")
     add("--mesh", required=True, nargs="+", action="append", help="as in dp=128,tp=8; repeat the flag to compare")
-    add("--batch", required=True, type=_positive, metavar="B", help="sequences in a step, over all ranks")
-    add("--seq", required=True, type=_positive, metavar="S", help="tokens in a sequence")
-    add("--dtype", default="bfloat16", type=_dtype, choices=_DTYPES.values(), help="(default: bfloat16)")
+    add("--batch", required=True, type=positive, metavar="B", help="sequences in a step, over all ranks")
+    add("--seq", required=True, type=positive, metavar="S", help="tokens in a sequence")
+    add("--dtype", default="bfloat16", type=dtype_name, choices=DTYPES.values(), help="(default: bfloat16)")
     add("--fully-shard", action="store_true", help="also split parameters, gradients and optimizer state over dp")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--inference", action="store_true", help="read a prompt into the key-value cache instead of training")
     mode("--recompute", action="store_true", help="recompute each block's activations in the backward pass")
+    add("--micro-batches", type=positive, metavar="M", help="of a pipeline (default: four for each rank along pp)")
+    add("--schedule", type=_schedule, choices=NAMED, help="of a pipeline; interleaved has two stages on a rank")
+    add("--machine", type=Path, metavar="FILE", help="what `calibrate` wrote (default: nodes of eight H100s)")
+    add("--per-node", type=positive, metavar="N", help="the ranks of a node, in place of the machine's")
     add("--bandwidth", nargs="+", metavar="GB/S", help="into a rank, as in dp=25,tp=300 or dp=400Gb/s, or one for all")
     add("--html", type=Path, metavar="FILE", help="also write the report as a self-contained page")
     add("--json", action="store_true", help="print a JSON list, with a report for each mesh")
@@ -52,9 +60,14 @@ def register(subparsers: Subparsers) -> None:
 def _plan(arguments: argparse.Namespace) -> None:
     meshes = [parse_mesh(" ".join(words)) for words in arguments.mesh]
     bandwidth = arguments.bandwidth and parse_bandwidth(" ".join(arguments.bandwidth))
+    machine = Machine.load(arguments.machine) if arguments.machine else Machine()
+    machine = dataclasses.replace(machine, per_node=arguments.per_node or machine.per_node)
     for mesh in meshes:
         _check_axes(mesh)
-        checked_bandwidths(bandwidth, mesh)
+        machine_for(mesh, machine, checked_bandwidths(bandwidth, mesh) or None, None)
+    piped = {name: value for name in ("micro_batches", "schedule") if (value := getattr(arguments, name))}
+    if piped and (arguments.inference or not any("pp" in mesh.mesh_dim_names for mesh in meshes)):
+        raise ValueError("--micro-batches and --schedule are for training on a pipeline, as with --mesh pp=4,dp=2.")
     if arguments.html and not arguments.html.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {arguments.html}: there is no folder {arguments.html.parent}.")
     settings = read_settings(arguments.model)
@@ -66,8 +79,8 @@ def _plan(arguments: argparse.Namespace) -> None:
             f"Planning a model needs PyTorch and transformers ({error}). Run {install_command('plan')}."
         ) from error
     options = {name: getattr(arguments, name) for name in ("dtype", "inference", "fully_shard", "recompute")}
-    workload = Workload(model_config(settings), arguments.batch, arguments.seq, **options)
-    runs = [dry_run(workload.build, workload.step, mesh, bandwidth=bandwidth) for mesh in meshes]
+    workload = Workload(model_config(settings), arguments.batch, arguments.seq, **options, **piped)
+    runs = [dry_run(workload.build, workload.step, mesh, bandwidth=bandwidth, machine=machine) for mesh in meshes]
     comparison = Comparison(runs, _title(arguments))
     print(json.dumps([run.to_dict() for run in runs], indent=1) if arguments.json else comparison)
     if arguments.html:
@@ -75,9 +88,10 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _check_axes(mesh: DeviceMesh) -> None:
-    for name in (name for name in mesh.mesh_dim_names if name not in ("dp", "ep", "sp", "tp")):
+    for name in (name for name in mesh.mesh_dim_names if name not in ("pp", "dp", "ep", "sp", "tp")):
         raise ValueError(
-            f"The mesh has an axis {name}. Use dp for the batch, ep for experts, sp for the sequence, tp for layers."
+            f"The mesh has an axis {name}. Use dp for the batch, ep for experts, sp for the sequence, tp for layers, "
+            "pp for stages."
         )
 
 
@@ -87,14 +101,8 @@ def _title(arguments: argparse.Namespace) -> str:
     return f"{arguments.model}: {step} on {arguments.batch} x {arguments.seq} tokens in {arguments.dtype}{extras}"
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def _dtype(text: str) -> str:
-    return _DTYPES.get(text.lower(), text.lower())
+def _schedule(text: str) -> str:
+    return re.sub("[- ]", "_", text.lower())
 
 
 def parse_bandwidth(text: str) -> dict[str, float] | float:

@@ -1,6 +1,7 @@
 """One step of a causal language model, as a user's script would take it. `hyper-parallel plan` dry-runs this."""
 
 import dataclasses
+import math
 
 import torch
 from torch import nn
@@ -11,12 +12,14 @@ from hyper_parallel.hf.plans import plan
 from hyper_parallel.layout import DeviceMesh, Layout
 from hyper_parallel.ops.creation.factories import zeros
 from hyper_parallel.training.fully_shard.apply import fully_shard
+from hyper_parallel.training.pipeline.apply import pipeline
+from hyper_parallel.training.pipeline.step import pipeline_step
 from hyper_parallel.training.plans.shard_module import shard_module
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`build` and `step` suit `hp.dry_run`, and a real run too. The mesh may have the axes dp, ep, sp and tp."""
+    """`build` and `step` suit `hp.dry_run`, and a real run too. The mesh may have the axes pp, dp, ep, sp and tp."""
 
     config: PreTrainedConfig
     batch: int
@@ -25,6 +28,8 @@ class Workload:
     inference: bool = False
     fully_shard: bool = False
     recompute: bool = False
+    micro_batches: int | None = None  # of a pipeline. By default four for each of its ranks, if the batch has the rows
+    schedule: str = "1f1b"
 
     def build(self, mesh: DeviceMesh) -> tuple[PreTrainedModel, torch.optim.Optimizer | None, DeviceMesh]:
         with no_init_weights():  # some initialisers draw until their values are in range, which a dry run cannot tell
@@ -38,9 +43,15 @@ class Workload:
         if self.recompute:  # later releases have the first name
             enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
             enable({"use_reentrant": False})
-        shard_module(model, mesh, plan(model, **{axis: axis for axis in _among(mesh, "tp", "ep", "sp")}))
-        if self.fully_shard and _among(mesh, "dp"):
-            fully_shard(model, mesh, axis="dp")
+        within = plan(model, **{axis: axis for axis in _among(mesh, "tp", "ep", "sp")})
+        shards = "dp" if self.fully_shard and _among(mesh, "dp") else None
+        if _among(mesh, "pp"):
+            stages = mesh.size("pp") * (2 if self.schedule == "interleaved" else 1)
+            pipeline(model, mesh, "pp", stages, plan=within, fully_shard=shards)
+        else:
+            shard_module(model, mesh, within)
+            if shards:
+                fully_shard(model, mesh, axis=shards)
         return model, None if self.inference else torch.optim.AdamW(model.parameters()), mesh
 
     def step(self, model: PreTrainedModel, optimizer: torch.optim.Optimizer | None, mesh: DeviceMesh) -> None:
@@ -49,10 +60,21 @@ class Workload:
         if optimizer is None:
             with torch.no_grad():  # fill the key-value cache, and give the logits of the next token
                 model(tokens, use_cache=True, logits_to_keep=1)
+            return
+
+        def loss(part: torch.Tensor) -> torch.Tensor:
+            return model(part, labels=part, use_cache=False).loss * (len(part) / self.batch)
+
+        if _among(mesh, "pp"):
+            pipeline_step(loss, tokens, self._micro_batches_on(mesh), self.schedule)
         else:
             model(tokens, labels=tokens, use_cache=False).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def _micro_batches_on(self, mesh: DeviceMesh) -> int:
+        rows = self.batch // math.prod(map(mesh.size, _among(mesh, "dp", "ep")))
+        return self.micro_batches or max(min(4 * mesh.size("pp"), rows), 1)
 
     def _check_positions(self, model: PreTrainedModel) -> None:
         """A table of positions ends, unlike rotary ones. Some have two spare rows."""

@@ -142,6 +142,15 @@ def untraced() -> Iterator[None]:
         active_traces[:] = traces
 
 
+@contextlib.contextmanager
+def repeating(times: int) -> Iterator[None]:
+    """A block of a dry run that stands for so many more like it, which follow it."""
+    lengths = [(each._records, len(each._records)) for each in active_traces]
+    yield
+    for records, length in lengths:
+        records += records[length:] * times
+
+
 def is_observed() -> bool:
     """Whether a trace or a framework's profiler is on."""
     for profiler in profilers:

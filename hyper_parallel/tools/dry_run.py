@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, framework_named, framework_of, tree
-from hyper_parallel.base.ledger import Ledger, counting
+from hyper_parallel.base.ledger import Ledger, Work, counting
 from hyper_parallel.base.modules import is_module, modules_of
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import first_shard, is_tensor
@@ -70,11 +70,12 @@ def dry_run(
     played = play({run.transport.rank: run.ledger.events for run in runs}, machine)
     costs = [run.cost(*played[run.transport.rank]) for run in runs]
     shown = [cost for cost in costs if rank in (None, cost.rank)]
+    transfers = [event.starts for event in first.ledger.events if event.starts]
     return DryRun(
         mesh,
         first.transport.rank,
         first.trace,
-        first.transport.received,
+        [each.received for each in transfers],
         _most([cost.memory for cost in shown]),
         bandwidths,
         machine,
@@ -83,8 +84,16 @@ def dry_run(
         statistics.fmean(cost.exposed_seconds for cost in shown),
         statistics.fmean(cost.idle_seconds for cost in shown),
         costs if axes else [],
-        [event.starts.axes for event in first.ledger.events if event.starts],
+        [each.axes for each in transfers],
     )
+
+
+def counted_work(function: Callable[[], object], framework: str) -> Work:
+    """What a dry run counts for a call on plain tensors."""
+    ledger = Ledger()
+    with _shapes_only(framework, ledger):
+        function()
+    return ledger.work
 
 
 class _Run(NamedTuple):
@@ -111,10 +120,9 @@ def _run_as(
         _check_framework(_parameters(arguments), framework)
         # The first step makes an optimizer's state, and shows `fully_shard` the order of the layers.
         if tree.leaves(arguments, _is_optimizer) or any(map(is_fully_sharded, tree.leaves(arguments, is_module))):
-            ledger.start_step()
+            ledger.start_step(is_warm_up=True)
             step(*arguments)
         gc.collect()
-        transport.received.clear()
         ledger.start_step()
         with trace() as traced:
             step(*arguments)

@@ -81,10 +81,13 @@ class Machine:
         """The time of a collective among so many `ranks` along `axes`, at the pace of the slowest of those."""
         if ranks < 2:
             return 0.0
-        kind = _LIKE.get(kind, kind)
-        rounds = 1 if kind == "permute" else (ranks - 1).bit_length() * (2 if kind == "all_reduce" else 1)
-        bandwidth = _along(self.bandwidth_of.get(kind, self.bandwidth), axes, min)
-        return rounds * _along(self.latency, axes, max) + received_bytes / bandwidth
+        return rounds_of(kind, ranks) * self.latency_along(axes) + received_bytes / self.bandwidth_along(kind, axes)
+
+    def bandwidth_along(self, kind: str, axes: Sequence[str]) -> float:
+        return _along(self.bandwidth_of.get(_LIKE.get(kind, kind), self.bandwidth), axes, min)
+
+    def latency_along(self, axes: Sequence[str]) -> float:
+        return _along(self.latency, axes, max)
 
     def overlap_along(self, axes: Sequence[str]) -> float:
         return _along(self.overlap, axes, min)
@@ -166,6 +169,11 @@ def machine_for(mesh: MeshLike, machine: Machine | None, bandwidth: ByLink | Non
     if machine is not None and not isinstance(machine, Machine):
         raise TypeError(f"machine must be an hp.Machine, but is {machine!r}. hp.Machine.load(path) reads a file.")
     return (machine or Machine()).overridden(bandwidth, flops).on(mesh)
+
+
+def rounds_of(kind: str, ranks: int) -> int:
+    """How many times a collective pays the latency."""
+    return 1 if kind == "permute" else (ranks - 1).bit_length() * (2 if kind == "all_reduce" else 1)
 
 
 def _along(figure: ByLink, axes: Sequence[str], worst: Callable[..., float]) -> float:

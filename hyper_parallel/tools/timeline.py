@@ -107,7 +107,9 @@ class _Rank:
     def _start(self, transfer: Transfer, activity: Activity) -> _Flight:
         shared, group = self._shared, transfer.group
         axes, members = transfer.axes, sum(rank in group for rank in shared.ranks)
-        seconds = shared.machine.collective_seconds(transfer.kind, axes, len(group), transfer.nbytes)
+        seconds = shared.machine.collective_seconds(
+            transfer.kind, axes, len(group), max(transfer.received, transfer.sent)
+        )
         links: Sequence[object]
         if members > 1:
             queue, free, links = (group, transfer.channel), shared.free, [group]

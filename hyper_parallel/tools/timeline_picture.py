@@ -2,6 +2,7 @@
 
 import bisect
 import html
+import itertools
 from typing import TYPE_CHECKING
 
 from hyper_parallel.base.display import readable_seconds
@@ -31,17 +32,22 @@ def as_text(run: "DryRun") -> str:
 
 
 def _row(spans: list[Span], seconds: float) -> str:
-    """Each column shows what goes on at its middle."""
-    starts, cells, last = [span.start for span in spans], [], None
-    label: list[str] = []
+    """A column shows what goes on at its middle. An activity's longest run has its label, as far as that fits."""
+    starts, shown = [span.start for span in spans], list[Activity | None]()
     for column in range(_COLUMNS):
         time = (column + 0.5) * seconds / _COLUMNS
         place = bisect.bisect(starts, time) - 1
-        activity = spans[place].activity if place >= 0 and time < spans[place].end else None
-        if activity is not None and activity != last:
-            label, last = list(_label(activity)), activity
-        cells.append(_IDLE if activity is None else label.pop(0) if label else _KINDS[activity.kind][1])
-    return "".join(cells)
+        shown.append(spans[place].activity if place >= 0 and time < spans[place].end else None)
+    runs = [(activity, len(list(run))) for activity, run in itertools.groupby(shown)]
+    longest = {runs[place][0]: place for place in sorted(range(len(runs)), key=lambda place: runs[place][1])}
+
+    def cells(place: int, activity: Activity | None, length: int) -> str:
+        if activity is None:
+            return _IDLE * length
+        label = _label(activity) if longest[activity] == place else ""
+        return (label if len(label) <= length else label[:1]).ljust(length, _KINDS[activity.kind][1])
+
+    return "".join(cells(place, *run) for place, run in enumerate(runs))
 
 
 def as_svg(run: "DryRun") -> str:

@@ -19,7 +19,6 @@ class DryTransport(Transport):
         job.position(rank)  # raises for a stranger
         self.rank: int = rank
         self.world_size = job.size()
-        self.received: list[int] = []  # the bytes that this rank would get in each collective
         self.pipeline_axes: set[str] = set()  # along which ranks have turned out to do different work
         self.stages: set[int] = set()  # this rank's
         self._job, self._ledger = job, ledger or Ledger()
@@ -41,9 +40,8 @@ class DryTransport(Transport):
     def start(self, collective: Collective, xp: Framework, posts: list[Post]) -> Handle[list[Array]]:
         [post], kind = posts, collective.kind
         (length, received), itemsize = _lengths(kind, post), xp.dtype(post.buffer).itemsize
-        self.received.append(received * itemsize)
-        nbytes = max(received, _sent(kind, post)) * itemsize
-        transfer = Transfer(kind, self._axes_of(post.group), post.group, post.channel, nbytes)
+        sizes = received * itemsize, _sent(kind, post) * itemsize
+        transfer = Transfer(kind, self._axes_of(post.group), post.group, post.channel, *sizes)
         self._ledger.note(starts=transfer)
         with counted(0):
             result = _made_up(xp, post.buffer, length)

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+import hyper_parallel as hp
 from hyper_parallel.cli.main import main
 from hyper_parallel.cli.plan import parse_bandwidth, read_settings
 
@@ -54,6 +55,18 @@ def test_meshes_side_by_side(plan, tmp_path):
         assert "Communication time" in text and "transformer.h.*.ln_1" in text
 
 
+def test_a_pipeline_on_a_measured_machine(plan, tmp_path):
+    machine = hp.Machine({"within_node": 9e9, "between_nodes": 1e9}, flops=1e12)
+    machine.to_json(tmp_path / "machine.json")
+    flags = f"--mesh pp=2,dp=2 --micro-batches 2 --schedule Zero-Bubble --machine {tmp_path}/machine.json --per-node 2"
+    status, out, _ = plan({**GPT2, "n_layer": 2}, f"{flags} --json")
+    [report] = json.loads(out)
+    assert (status, report["seconds"], [stage["rank"] for stage in report["stages"]]) == (0, None, [0, 2])
+    assert (report["machine"]["bandwidth"]["pp"], report["machine"]["bandwidth"]["dp"]) == (1e9, 9e9)
+    assert report["step_seconds"] > report["flops"] / 1e12 + report["exposed_seconds"] / 2 and report["idle_share"] > 0
+    assert {span["micro_batch"] for span in report["stages"][1]["timeline"] if span["kind"] == "weights"} == {0, 1}
+
+
 @pytest.mark.parametrize(
     ("settings", "flags", "message"),
     [
@@ -71,7 +84,9 @@ def test_meshes_side_by_side(plan, tmp_path):
         ({**GPT2, "n_head": 7}, "", '"n_head": 7'),
         (GPT2, "--mesh ep=2", "has no fused experts"),
         (GPT2, "--seq 2000", "1024 positions"),
-        (GPT2, "--mesh pp=2", "an axis pp"),
+        (GPT2, "--mesh xp=2", "an axis xp"),
+        (GPT2, "--micro-batches 2", "for training on a pipeline"),
+        (GPT2, "--machine absent.json", "There is no file absent.json"),
         (GPT2, "--bandwidth dp=25", "also needs one for ['tp']"),
         (GPT2, "--html no/such/plan.html", "there is no folder"),
     ],

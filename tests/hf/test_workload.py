@@ -28,6 +28,7 @@ CASES = {
     "gpt2": ("gpt2", {"tp": 2}, {}),
     "gpt2-inference": ("gpt2", {"dp": 2}, {"inference": True}),
     "llama": ("llama", {"dp": 2}, {"fully_shard": True, "recompute": True}),
+    "llama-pipeline": ("llama", {"pp": 2}, {"micro_batches": 5}),
 }
 RANKS = Ranks(2, "mpiexec")
 

@@ -68,10 +68,9 @@ def _recurrence(args: Args) -> int:
 
 
 _FLOPS: dict[str, Callable[[Args, list[Tensor]], int]] = {
-    **dict.fromkeys(
-        ("mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm", "_grouped_mm"), lambda a, _: _product(*a[:2])
-    ),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm"), lambda a, _: _product(*a[:2])),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), lambda a, _: _product(*a[1:3])),
+    "_grouped_mm": lambda a, _: _product(a[0], a[1]) // (len(a[0]) if a[0].ndim > a[1].ndim else 1),
     "convolution": lambda a, results: _convolution(a[0], a[1], results[0], a[6]),
     "convolution_backward": lambda a, _: sum(a[10][:2]) * _convolution(a[1], a[2], a[0], a[7]),
     "_scaled_dot_product_flash_attention_for_cpu": lambda a, _: _attention(a[0], a[1], a[2], any(a[4:5]), 1, 1),

@@ -33,6 +33,7 @@ from hyper_parallel.tensor.gradients.buckets import summed_axes
 from hyper_parallel.tensor.moves.crossing import start_transfer
 from hyper_parallel.tensor.replicas import before_gradients
 from hyper_parallel.tensor.stages import running, taking_turn
+from hyper_parallel.training.pipeline.abridging import abridged
 from hyper_parallel.training.pipeline.apply import Pipeline, on_entry
 from hyper_parallel.training.pipeline.batches import fresh, micro_batches_of
 from hyper_parallel.training.pipeline.messages import Messages
@@ -125,7 +126,7 @@ class _Run:
         before_gradients([self._mesh])
         with self._passes.accumulating(), _seeds(self._xp, self._mesh) as reseed:
             self._lend_ties()
-            for action, span in spans.items():
+            for action, span in abridged(spans, self._step.stages, self._parts):
                 if hosted(stage := self._step.stages[action.stage]):
                     for receiver in [each for each in messages.sent if spans[each].end + _SLACK <= span.start]:
                         messages.finish(receiver)

@@ -1,0 +1,84 @@
+"""A calibrated dry run's time for a step, against the measured one, for several plans of a decoder on two ranks."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+import hyper_parallel as hp
+from benchmarks.harness import RANKS, Result, race
+from benchmarks.models import COLUMNS, ROWS, Decoder
+from hyper_parallel.tools.calibration import calibrate, node_mesh
+
+VOCABULARY, BATCH, LENGTH, MICRO_BATCHES = 1024, 8, 128, 4
+ROUNDS = 5
+TENSOR_PARALLEL = {f"blocks.*.{name}": hp.ColumnParallel("tp") for name in COLUMNS} | {
+    f"blocks.*.{name}": hp.RowParallel("tp") for name in ROWS
+}
+
+
+def decoder() -> Decoder:
+    torch.manual_seed(0)
+    return Decoder(layers=4, width=256, hidden=768, vocabulary=VOCABULARY, llama=True)
+
+
+def recomputing(model: Decoder) -> Decoder:
+    for block in model.blocks:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    return model
+
+
+Spread = Callable[[Decoder, hp.DeviceMesh], nn.Module]
+PLANS: dict[str, tuple[str, Spread]] = {
+    "data parallel": ("dp", lambda model, mesh: hp.shard_module(model, mesh, {})),
+    "fully sharded": ("dp", hp.fully_shard),
+    "fully sharded with recomputation": ("dp", lambda model, mesh: hp.fully_shard(recomputing(model), mesh)),
+    "tensor parallel": ("tp", lambda model, mesh: hp.shard_module(model, mesh, TENSOR_PARALLEL)),
+    "pipeline": ("pp", hp.pipeline),
+}
+
+
+def loss_of(model: nn.Module, ids: Tensor) -> Tensor:
+    return F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+
+
+def build(spread: Spread, mesh: hp.DeviceMesh) -> tuple[nn.Module, torch.optim.Optimizer, Tensor]:
+    model, ids = spread(decoder(), mesh), torch.randint(VOCABULARY, (BATCH, LENGTH + 1))
+    if "dp" in mesh.mesh_dim_names:
+        ids = hp.distribute_tensor(ids, mesh, [hp.Shard(0)])
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-4), ids
+
+
+def step(is_pipeline: bool, model: nn.Module, optimizer: torch.optim.Optimizer, ids: Tensor) -> None:
+    if is_pipeline:
+        hp.pipeline_step(lambda part: loss_of(model, part) / MICRO_BATCHES, ids, MICRO_BATCHES)
+    else:
+        loss_of(model, ids).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def compared(link: str) -> Iterator[Result]:
+    machine = calibrate(node_mesh("cpu", RANKS), "torch", "float32")
+    estimates, steps = {}, {}
+    for name, (axis, spread) in PLANS.items():
+        mesh, each = hp.init_device_mesh("cpu", (RANKS,), mesh_dim_names=(axis,)), functools.partial(step, axis == "pp")
+        estimates[name] = hp.dry_run(functools.partial(build, spread), each, mesh, machine=machine).step_seconds
+        steps[name] = functools.partial(each, *build(spread, mesh))
+    race(steps, 2, 1, warm_up=0)
+    timings = race(steps, ROUNDS, 1, warm_up=0)
+    measured = {name: float(np.median(times)) for name, times in timings.items()}
+    errors = {name: abs(estimates[name] / measured[name] - 1) for name in estimates}
+    detail = ", ".join(f"{name} {estimates[name]:.2f} for {measured[name]:.2f}" for name in estimates) + " s"
+    yield Result.of(f"the worst error of a step's estimated time, {link}", [max(errors.values())], 0.25, detail=detail)
+    chosen, fastest = min(estimates, key=estimates.get), min(measured, key=measured.get)
+    measure = f"the time of the plan that is ranked first {link}, to the fastest's"
+    yield Result.of(measure, [measured[chosen] / measured[fastest]], 1.1, detail=f"{chosen}, to {fastest}")
+
+
+def measure() -> Iterator[Result]:
+    yield from compared("over loopback")
