@@ -11,7 +11,7 @@ from hyper_parallel.base import Array, Framework, LayoutError
 from hyper_parallel.layout import Layout, Split, count, names
 from hyper_parallel.ops.attention.blocks import Noise, Queries, Totals, add_to, finished, place, rescaled
 from hyper_parallel.ops.attention.rings import Rings
-from hyper_parallel.ops.attention.schedule import Transfer
+from hyper_parallel.ops.attention.schedule import Transfer, halves
 from hyper_parallel.plan.planner import plan_move
 from hyper_parallel.tensor import Why, hosted, start_collective
 from hyper_parallel.tensor.moves.move import move
@@ -125,9 +125,13 @@ class Circulation:
     # Communication
 
     def _blocks(self, owned: list[list[Array]], why: Why) -> Iterator[tuple[int | None, list[list[_Block]]]]:
-        """Each hosted rank's own block, and then those of each step. The next step's are under way meanwhile."""
+        """Each hosted rank's own block, and then those of each step. The next step's are under way meanwhile.
+
+        In a zigzag, early ranks have far more to do with their own keys than late ones, which would wait for their next
+        block. So the second half of those keys comes last.
+        """
         xp, last = self._xp, None
-        current = [[_Block(at, held, arrays)] for at, held, arrays in zip(self._places, self._held, owned)]
+        current = self._own_half(owned, 0) if self._rings.zigzag else self._own(owned)
         for step in (step for step, elements in enumerate(self._rings.step_elements) if elements):
             outgoing = [
                 [
@@ -141,6 +145,18 @@ class Circulation:
             yield last, current
             last, current = step, coming.wait()
         yield last, current
+        if self._rings.zigzag:
+            yield None, self._own_half(owned, 1)
+
+    def _own(self, owned: list[list[Array]]) -> list[list[_Block]]:
+        return [[_Block(at, held, arrays)] for at, held, arrays in zip(self._places, self._held, owned)]
+
+    def _own_half(self, owned: list[list[Array]], half: int) -> list[list[_Block]]:
+        return [
+            [_Block(at, keys, [self._xp.read(x, place(keys, held.start)) for x in arrays])] if keys else []
+            for [(at, held, arrays)] in self._own(owned)
+            for keys in [halves(held)[half]]
+        ]
 
     def _start(
         self, step: int, outgoing: list[list[_Block]], likes: list[list[Array]], why: Why, back: bool = False
