@@ -39,7 +39,7 @@ class Exchange(Step):
             return ()
         if not self._same_mesh:
             return self.target.mesh.axes
-        return self._crossed_axes() + (self._replica_axes if self._rotates else ())
+        return self._crossed_axes() + self._rotating_axes
 
     @cached_property
     def kind(self) -> str:
@@ -76,15 +76,17 @@ class Exchange(Step):
         return tuple(crossed)
 
     @cached_property
-    def _rotates(self) -> bool:
-        """Whether a block's receivers crowd into a few replicas, so that asking one's own would leave others idle.
+    def _rotating_axes(self) -> tuple[Axis, ...]:
+        """Where a block's receivers crowd into a few replicas, so that asking one's own would leave others idle.
 
-        That happens when the target cuts a sharded dim along an axis that the source replicates.
+        That happens when the target cuts a sharded dim along an axis that the source replicates. An axis that neither
+        layout uses is never crossed, which the stages of a pipeline rely on.
         """
-        return any(
+        is_crowded = any(
             count(old) > 1 and any(axis.size > 1 and clash(axis, self._replica_axes) for axis in new)
             for old, new in zip(self.source.dim_axes, self.target.dim_axes)
         )
+        return tuple(axis for axis in self._replica_axes if is_crowded and clash(axis, self.target.sharded_axes))
 
     def _pattern(self) -> str:
         if not any(clash(axis, self.target.sharded_axes) for axis in self.group_axes):
@@ -101,11 +103,13 @@ class Exchange(Step):
         replicas = np.array(mesh.offsets(self._replica_axes))
         if not self._same_mesh:
             return replicas[position % len(replicas)]
-        replica = mesh.parts(self._replica_axes)[position]
-        if self._rotates:
-            replica = (replica + mesh.parts(self.source.sharded_axes)[position] - block) % len(replicas)
+        offset = replicas[mesh.parts(self._replica_axes)[position]]
+        if axes := self._rotating_axes:
+            ring, own = np.array(mesh.offsets(axes)), mesh.parts(axes)[position]
+            turned = (own + mesh.parts(self.source.sharded_axes)[position] - block) % len(ring)
+            offset = offset + ring[turned] - ring[own]
         pending = self.source.pending_axes  # terms of a pending reduction travel apart
-        return replicas[replica] + np.array(mesh.offsets(pending))[mesh.parts(pending)[position]]
+        return offset + np.array(mesh.offsets(pending))[mesh.parts(pending)[position]]
 
     def _route(self, rank: int) -> Route:
         source, target = self.source, self.target
