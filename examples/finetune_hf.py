@@ -2,6 +2,7 @@
 
 python examples/finetune_hf.py --mesh dp=2,tp=2                                       # simulated
 hyper-parallel run -n 2 examples/finetune_hf.py my.txt --mesh tp=2 --lora 8           # two processes
+hyper-parallel run -n 2 examples/finetune_hf.py --mesh pp=2 --micro-batches 4         # two stages
 
 The losses are the same on every mesh, and --resume goes on from the last checkpoint of any other.
 """
@@ -18,9 +19,9 @@ import hyper_parallel as hp
 
 def mesh_sizes(text):
     """``dp=2,tp=2`` as a dict."""
-    parts = [re.fullmatch(r"(dp|sp|tp|ep)=([1-9]\d*)", part) for part in text.replace(" ", "").split(",")]
+    parts = [re.fullmatch(r"(dp|pp|sp|tp|ep)=([1-9]\d*)", part) for part in text.replace(" ", "").split(",")]
     if not all(parts) or len({part[1] for part in parts}) < len(parts):
-        raise argparse.ArgumentTypeError(f"{text!r} is no mesh of the axes dp, sp, tp and ep, such as dp=2,tp=2")
+        raise argparse.ArgumentTypeError(f"{text!r} is no mesh of the axes dp, pp, sp, tp and ep, such as dp=2,tp=2")
     return {part[1]: int(part[2]) for part in parts}
 
 
@@ -34,11 +35,12 @@ def arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", nargs="?", type=Path, default=Path(__file__).with_name("corpus.txt"))
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model's name or folder")
-    parser.add_argument("--mesh", type=mesh_sizes, default="dp=1", help="such as tp=2, dp=2,tp=2, sp=2 or ep=4")
+    parser.add_argument("--mesh", type=mesh_sizes, default="dp=1", help="such as tp=2, dp=2,tp=2, pp=2, sp=2 or ep=4")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train adapters of this rank, not the weights")
     parser.add_argument("--output", default="finetuned", metavar="FOLDER", help="default: %(default)s")
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--batch", type=positive, default=4, help="sequences in a step, over all ranks")
+    parser.add_argument("--micro-batches", type=positive, default=1, help="parts of a batch; pp wants several")
     parser.add_argument("--length", type=positive, default=64, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, help="default: 1e-4, and 1e-3 with --lora")
     parser.add_argument("--save-every", type=positive, default=500, metavar="STEPS", help="between checkpoints")
@@ -71,8 +73,8 @@ def sharded_model(options):
     """Each rank reads only its own slices of the weights."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     mesh = hp.init_device_mesh(device, tuple(options.mesh.values()), mesh_dim_names=tuple(options.mesh))
-    tp, ep, sp, dp = (axis if axis in options.mesh else None for axis in ("tp", "ep", "sp", "dp"))
-    model = hp.hf.from_pretrained(options.model, mesh, tp=tp, ep=ep, sp=sp, fully_shard=dp, dtype=torch.float32)
+    axes = {"fully_shard" if axis == "dp" else axis: axis for axis in options.mesh}  # such as tp="tp"
+    model = hp.hf.from_pretrained(options.model, mesh, **axes, dtype=torch.float32)
     if options.lora:
         import peft
 
@@ -87,7 +89,8 @@ def finetune(rows, tokenizer, options):
         options.output,
         max_steps=options.steps,
         learning_rate=options.lr or (1e-3 if options.lora else 1e-4),
-        per_device_train_batch_size=options.batch,
+        gradient_accumulation_steps=options.micro_batches,
+        per_device_train_batch_size=options.batch // options.micro_batches,
         accelerator_config={"split_batches": True},  # which makes that the size over all ranks
         logging_steps=max(options.steps // 20, 1),
         save_steps=options.save_every,
@@ -112,6 +115,8 @@ def generate(folder, prompt):
 def main(argv=None):
     parser = arguments()
     options = parser.parse_args(argv)
+    if options.batch % options.micro_batches:
+        parser.error(f"--batch is {options.batch}, which --micro-batches {options.micro_batches} does not divide.")
     try:
         text = read_text(options.text)
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, padding_side="right")

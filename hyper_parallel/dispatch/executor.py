@@ -250,14 +250,23 @@ def members(name: str, mesh: DeviceMesh) -> tuple[int, ...]:
     return ranks
 
 
+def is_elsewhere(mesh: DeviceMesh) -> bool:
+    """Whether `mesh` is a stage of a pipeline that this process is not running."""
+    return type(mesh) is Stage and not hosted(mesh)
+
+
+def result_elsewhere(operands: Sequence[DTensor], layout: Layout, like: Array | None = None) -> DTensor:
+    """The placeholder for what another stage computes from `operands`, by default in the type of the first."""
+    xp, shards = operands[0].spec.xp, [x.shards[0] for x in operands]
+    return wrap(xp, [placeholder(xp, shards[0] if like is None else like, shards)], layout)
+
+
 def on_shards(name: str, kernel: Kernel, args: Sequence[Any], outputs: Sequence[Layout]) -> Any:
     """Run `kernel` for each hosted rank on the shards of `args` as they lie. It only reads, and no rule is asked."""
     inputs = [x.spec.layout if isinstance(x, DTensor) else None for x in tree.leaves(args, is_tensor)]
     mesh = next(filter(None, (*outputs, *inputs))).mesh
-    if isinstance(mesh, Stage) and not hosted(mesh) and len(outputs) == 1:  # its result has its first operand's type
-        operands = tree.leaves(args, is_dtensor)
-        xp, shards = operands[0].spec.xp, [x.shards[0] for x in operands]
-        return wrap(xp, [placeholder(xp, shards[0], shards)], outputs[0])
+    if is_elsewhere(mesh) and len(outputs) == 1:
+        return result_elsewhere(tree.leaves(args, is_dtensor), outputs[0])
     decision = Decision(Why(name, ""), mesh, inputs, outputs, [kernel] * len(members(name, mesh)))
     return run_once(decision, args, {})
 

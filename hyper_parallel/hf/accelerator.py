@@ -1,15 +1,16 @@
 """What `Trainer` asks of `accelerate`, done on a mesh: to it the whole mesh is one device, with the global batch."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import accelerate
 import torch
 from accelerate.data_loader import DataLoaderStateMixin, SeedableRandomSampler
 from accelerate.state import GradientState
-from torch import nn
+from torch import Tensor, nn
 from torch.utils import data
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import has_length
@@ -38,6 +39,7 @@ class Accelerator(accelerate.Accelerator):
 
     mesh: DeviceMesh
     data_axis: Axes
+    _losses: list[Tensor] | None = None  # that `backward` has kept
 
     def prepare_data_loader(self, data_loader: data.DataLoader, *args: Any, **kwargs: Any) -> "Batches":
         if data_loader.batch_size is not None:  # a batch sampler's batches are taken as global
@@ -60,6 +62,25 @@ class Accelerator(accelerate.Accelerator):
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         return deferred_reduction()
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self._losses is None:
+            super().backward(loss, **kwargs)
+        else:
+            self._losses.append(loss)
+
+    def loss_of(self, step: Callable[[], object]) -> Tensor:
+        """What `step` would differentiate, for a schedule that runs the backward pass later."""
+        losses = self._losses = list[Tensor]()
+        try:
+            step()
+        finally:
+            self._losses = None
+        loss = functools.reduce(torch.add, losses)
+        return loss if self.scaler is None else self.scaler.scale(loss)
+
+    def unscaled(self, loss: Tensor) -> Tensor:
+        return loss if self.scaler is None else loss / self.scaler.get_scale()
 
     def gather(self, tensor: Tree) -> Tree:
         return gathered(tensor)

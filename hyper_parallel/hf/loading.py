@@ -24,6 +24,8 @@ from hyper_parallel.training.checkpoint import CheckpointError
 from hyper_parallel.training.checkpoint.errors import listed, together
 from hyper_parallel.training.checkpoint.state import parts_of
 from hyper_parallel.training.fully_shard import apply
+from hyper_parallel.training.pipeline.apply import pipeline
+from hyper_parallel.training.pipeline.cuts import Stages
 from hyper_parallel.training.plans.resolve import Plan, mesh_of
 from hyper_parallel.training.plans.shard_module import shard_module
 
@@ -40,6 +42,8 @@ def from_pretrained(
     tp: str | None = None,
     ep: str | None = None,
     sp: str | None = None,
+    pp: str | None = None,
+    stages: Stages = None,
     fully_shard: Axes = None,
     plan: Plan | None = None,
     model_class: Any = AutoModelForCausalLM,
@@ -53,6 +57,7 @@ def from_pretrained(
         tp: the mesh axis for tensor parallelism, as for `hp.hf.plan`.
         ep: the mesh axis over which experts are split.
         sp: the mesh axis that splits the sequence.
+        pp: the mesh axis along which `hp.pipeline` puts the layers, on the `stages` that it is given.
         fully_shard: the axis for `hp.fully_shard`, which also gets `param_dtype` and `reduce_dtype`.
         plan: a plan to use in place of the one that `tp`, `ep` and `sp` would give.
         model_class: whose ``from_pretrained`` builds the model. It gets `kwargs`, such as ``dtype``, ``revision``,
@@ -67,15 +72,20 @@ def from_pretrained(
         )
     if plan is not None and (tp or ep or sp):
         raise LayoutError("plan= takes the place of tp=, ep= and sp=. Pass either the plan or the axes.")
-    for axes in filter(None, (tp, ep, sp, fully_shard)):
-        mesh.axes_named(axes)  # raises before anything is downloaded
+    if stages is not None and pp is None:
+        raise LayoutError(f"stages={stages!r} is an option of pp=, which is None. Name the pipeline's axis.")
+    for name, axes in {"tp": tp, "ep": ep, "sp": sp, "fully_shard": fully_shard}.items():  # before any download
+        if {*mesh.axes_named(axes or ())} & {*mesh.axes_named(pp or ())}:
+            raise LayoutError(f"The stages lie along {pp!r}, so {name}={axes!r} cannot use it. Name another axis.")
 
     loaded = _with_lazy_weights(op, model_class, name_or_folder, kwargs)
     model = loaded[0] if kwargs.get("output_loading_info") else loaded
     weights = _take_weights(model)
     if plan is None:
         plan = plans.plan(model, tp=tp, ep=ep, sp=sp) if tp or ep or sp or isinstance(model, PreTrainedModel) else {}
-    if fully_shard is None:
+    if pp is not None:
+        pipeline(model, mesh, pp, stages, plan=plan, fully_shard=fully_shard, initialize=False, **precision)
+    elif fully_shard is None:
         shard_module(model, mesh, plan, initialize=False)
     else:
         apply.fully_shard(model, mesh, fully_shard, plan=plan, initialize=False, **precision)

@@ -12,13 +12,16 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hyper_parallel.base import LayoutError
+from hyper_parallel.base.tree import Tree
 from hyper_parallel.hf import private, trainer_checkpoints
 from hyper_parallel.hf.accelerator import Accelerator, Batches, gathered
-from hyper_parallel.layout import count, current_rank
+from hyper_parallel.layout import Stage, count, current_rank
 from hyper_parallel.ops.creation.random import manual_seed
 from hyper_parallel.tensor import is_dtensor
 from hyper_parallel.training.checkpoint.errors import together
 from hyper_parallel.training.data.batches import Axes
+from hyper_parallel.training.pipeline.schedules import ScheduleLike
+from hyper_parallel.training.pipeline.step import pipeline_step
 
 _SHARD_IT = 'Shard the model itself, as in hp.hf.from_pretrained(name, mesh, tp="tp", fully_shard="dp").'
 _REFUSED = {
@@ -40,6 +43,8 @@ class Trainer(private.TrainerSteps, transformers.Trainer):
 
     Batches are split over `data_axis`: one or several axes of the model's mesh, by default "dp" if there is one. The
     ``per_device_*_batch_size`` of `args` count the rows of one rank along it. All ranks make each call together.
+
+    For a pipelined model, the batches that a step accumulates are the micro-batches of `schedule`.
     """
 
     takes_sharded_models = True
@@ -50,12 +55,14 @@ class Trainer(private.TrainerSteps, transformers.Trainer):
         args: transformers.TrainingArguments | None = None,
         *others: Any,
         data_axis: Axes | None = None,
+        schedule: ScheduleLike = "1f1b",
         **options: Any,
     ) -> None:
         args = transformers.TrainingArguments("tmp_trainer") if args is None else args
         _check(args)
         private.act_alone(args, current_rank() or 0)
-        self._data_axis = data_axis
+        self._data_axis, self._schedule = data_axis, schedule
+        self._micro_batches: list[Tree] = []  # the arguments of calls of `training_step` that wait for the schedule
         self._batches: Batches | None = None  # those of the training, whose place a checkpoint holds
         super().__init__(model, args, *others, **options)
         manual_seed(args.seed)
@@ -82,10 +89,19 @@ class Trainer(private.TrainerSteps, transformers.Trainer):
         mesh, axis = parameter.device_mesh, self._data_axis
         if axis is None:
             axis = "dp" if "dp" in mesh.mesh_dim_names else ()
+        self._is_pipelined = isinstance(mesh, Stage)
+        if isinstance(stage := mesh, Stage):
+            mesh = stage.parent
+            if mesh.axis(stage.pipeline_axis) in mesh.axes_named(axis):
+                raise LayoutError(
+                    f"The stages lie along {stage.pipeline_axis!r} and all need the same rows, so data_axis={axis!r} "
+                    "cannot use it. Name another axis, or pass data_axis=()."
+                )
         private.set_devices(self.args, parameter.device, count(mesh.axes_named(axis)))
         self.accelerator.mesh, self.accelerator.data_axis = mesh, axis
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._micro_batches = []
         output = super().train(*args, **kwargs)
         together("hp.hf.Trainer.train", lambda: None)  # the first rank may still be writing or deleting checkpoints
         return output
@@ -95,8 +111,20 @@ class Trainer(private.TrainerSteps, transformers.Trainer):
             self._batches, dataloader.looks_ahead = dataloader, False
         return super().set_initial_training_values(args, dataloader)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        return gathered(super().training_step(*args, **kwargs))
+    def training_step(self, model: nn.Module, inputs: Tree, *args: Any, **kwargs: Any) -> Tensor:
+        """On stages, the last call of an optimizer's step does the work of all, and returns the sum of their losses."""
+        step, accelerator = super().training_step, self.accelerator
+        if not self._is_pipelined:
+            return gathered(step(model, inputs, *args, **kwargs))
+        self._micro_batches.append((inputs, args, kwargs))
+        if not accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        calls, self._micro_batches = self._micro_batches, []
+
+        def loss_fn(call: Tree) -> Tensor:
+            return accelerator.loss_of(lambda: step(model, call[0], *call[1], **call[2]))
+
+        return accelerator.unscaled(gathered(pipeline_step(loss_fn, calls, schedule=self._schedule)))
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         """The loop counts a batch's loss once for each row that it takes the batch to have."""

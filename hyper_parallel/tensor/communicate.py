@@ -11,7 +11,7 @@ from hyper_parallel.base import Array, Framework, InheritedVar, LayoutError, fra
 from hyper_parallel.base.recording import not_replayable
 from hyper_parallel.launch.world import current_transport, refreshed_transport
 from hyper_parallel.layout import DeviceMesh, Stage, acting_rank
-from hyper_parallel.tensor.stages import running
+from hyper_parallel.tensor.stages import check_in_step, in_step, running
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.trace import Observed, is_observed
 from hyper_parallel.transport.base import Collective, Post, parts_of
@@ -36,7 +36,7 @@ def open_mesh(mesh: DeviceMesh, whole_job: bool) -> None:
 
 def communicate(collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
     """Run and record a collective."""
-    collective, transport = _admitted(collective), current_transport()
+    collective, transport = _admitted(collective, posts[0]), current_transport()
     if not is_observed():
         return transport.run(collective, xp, posts)
     with Observed(collective, xp.dtype(posts[0].buffer)).running():
@@ -45,7 +45,7 @@ def communicate(collective: Collective, xp: Framework, posts: list[Post]) -> lis
 
 def start_collective(collective: Collective, xp: Framework, posts: list[Post]) -> Handle[list[Array]]:
     """Start and record a collective, which goes on while this rank computes."""
-    collective, transport = _admitted(collective), current_transport()
+    collective, transport = _admitted(collective, posts[0]), current_transport()
     if not is_observed():
         return transport.start(collective, xp, posts)
     observed = Observed(collective, xp.dtype(posts[0].buffer))
@@ -59,7 +59,7 @@ def start_collective(collective: Collective, xp: Framework, posts: list[Post]) -
     return Handle(finish)
 
 
-def _admitted(collective: Collective) -> Collective:
+def _admitted(collective: Collective, post: Post) -> Collective:
     """`collective` in the name of the op that the user called. Raises where none may run."""
     if acting_rank.get() is not None:
         raise LayoutError(
@@ -68,6 +68,7 @@ def _admitted(collective: Collective) -> Collective:
         )
     not_replayable("communicates outside of any op")
     if (turn := running.turn) is not None:  # the ranks of other stages make this call at other times
+        check_in_step(enclosing_op.get() or collective.op, () if post.channel else post.group)
         collective = collective._replace(ranks=tuple(rank for rank in collective.ranks if rank in turn.stage))
     outer = enclosing_op.get()
     return collective if outer is None else collective._replace(op=outer)
@@ -75,6 +76,10 @@ def _admitted(collective: Collective) -> Collective:
 
 def share_numbers(mesh: DeviceMesh, rows: Sequence[Sequence[int]], why: Why) -> np.ndarray:
     """Every rank's row of integers, in the order of `rank_list`, from one equally long row for each hosted rank."""
+    if isinstance(stage := in_step(mesh), Stage) and stage is not mesh:  # the other stages have the same rows
+        own = [row for rank, row in zip(hosted(mesh), rows) if rank in stage]
+        places = [stage.position(stage.counterpart(rank)) for rank in mesh.rank_list]
+        return share_numbers(stage, own, why)[places]
     ranks, width = mesh.size(), len(rows[0])
     if ranks == 1 or width == 0:
         return np.zeros((ranks, width), np.int64) + np.array(rows[0], np.int64)
@@ -92,13 +97,13 @@ def share_values(ranks: tuple[int, ...], value: Any, why: Why) -> list[Any]:
 
     This is how processes keep in step, and no tensor moves, so traces leave it out and stay the same as simulated.
     """
-    rank = _rank_with_peers(ranks)
+    rank = _rank_with_peers(ranks, why)
     return [value] if rank is None else share_json(functools.partial(_all_gather, why), rank, ranks, value)
 
 
 def share_checksums(ranks: tuple[int, ...], checksums: list[int], why: Why) -> list[list[int]]:
     """`share_values` in one collective instead of two, for equally many numbers that fit int32."""
-    rank = _rank_with_peers(ranks)
+    rank = _rank_with_peers(ranks, why)
     if rank is None:
         return [checksums]
     post = Post(rank, ranks, np.array(checksums, np.int32), receive_counts=[len(checksums)] * len(ranks))
@@ -108,7 +113,7 @@ def share_checksums(ranks: tuple[int, ...], checksums: list[int], why: Why) -> l
 
 def share_arrays(xp: Framework, ranks: tuple[int, ...], own: Array, why: Why) -> list[Array]:
     """`share_values` for arrays of one shape, which stay on their device, so that the host need not wait for it."""
-    rank, size = _rank_with_peers(ranks), math.prod(own.shape)
+    rank, size = _rank_with_peers(ranks, why), math.prod(own.shape)
     if rank is None:
         return [own]
     counts = [size] * len(ranks)
@@ -116,9 +121,10 @@ def share_arrays(xp: Framework, ranks: tuple[int, ...], own: Array, why: Why) ->
     return [xp.reshape(part, tuple(own.shape)) for part in parts_of(xp, gathered, counts)]
 
 
-def _rank_with_peers(ranks: tuple[int, ...]) -> int | None:
+def _rank_with_peers(ranks: tuple[int, ...], why: Why) -> int | None:
     """This process's rank, unless there is no other process among `ranks`."""
     not_replayable("communicates outside of any op")
+    check_in_step(why.op, ranks)
     transport = current_transport()
     return transport.rank if len(ranks) > 1 and transport.has_peers else None
 

@@ -10,9 +10,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from hyper_parallel.base import Array, Framework, Kernel
+from hyper_parallel.base import Array, Framework, Kernel, LayoutError
 from hyper_parallel.base.tree import Json
-from hyper_parallel.layout import DeviceMesh, Stage
+from hyper_parallel.layout import Axis, DeviceMesh, Stage
 from hyper_parallel.tensor.spec import TensorSpec
 
 if TYPE_CHECKING:
@@ -75,6 +75,25 @@ def in_step(mesh: DeviceMesh) -> DeviceMesh:
     """The part of `mesh` that can be waited for. Under a schedule, other stages are at other micro-batches."""
     turn = running.turn
     return turn.stage if turn is not None and mesh == turn.stage.parent else mesh
+
+
+def out_of_step(mesh: DeviceMesh) -> tuple[Axis, ...]:
+    """The axis of `mesh`, if any, along which ranks cannot be waited for. What is replicated along it needs none."""
+    stage = in_step(mesh)
+    return (mesh.axis(stage.pipeline_axis),) if stage is not mesh and isinstance(stage, Stage) else ()
+
+
+def check_in_step(op: str, ranks: Sequence[int]) -> None:
+    """Refuse a collective that would wait for another stage, or pair up different micro-batches."""
+    if running.turn is None:
+        return
+    stage = running.turn.stage
+    axis = [stage.parent.axis(stage.pipeline_axis)]
+    if len({stage.parent.part(axis, rank) for rank in ranks if rank in stage.parent}) > 1:
+        raise LayoutError(
+            f"In hp.pipeline_step, {op} needs a collective along {stage.pipeline_axis!r}, whose ranks are at other "
+            "micro-batches. Do that before the step, and give all stages the same batch."
+        )
 
 
 def placeholder(xp: Framework, like: Array, sources: Sequence[Array] = ()) -> Array:

@@ -64,6 +64,10 @@ class Transport(abc.ABC):
         """Accept a mesh that the user makes, or raise. With `whole_job`, it must have every rank of the job."""
         self.hosted(mesh)
 
+    def connects_lazily(self, xp: Framework, buffer: Array) -> bool:
+        """Whether the first send of such a buffer on a channel waits for the receiver."""
+        return False
+
     @abc.abstractmethod
     def run(self, collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
         """Each hosted rank's result, on the device of its buffer and sharing memory with nothing else."""

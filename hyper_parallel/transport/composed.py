@@ -45,6 +45,7 @@ class ComposedEngine(Engine):
     """The collectives of a device library. They take flat tensors from `placed`, and leave them unchanged."""
 
     xp: Framework
+    connects_lazily = True
     carries: frozenset[str] = frozenset({"int8"})  # the element types that it moves as they are
     all_reduces: frozenset[tuple[str, str]]
     reduce_scatters: frozenset[tuple[str, str]]

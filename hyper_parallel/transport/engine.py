@@ -14,6 +14,8 @@ Marker = Callable[[], bool]
 class Engine(abc.ABC):
     """Runs one rank's part of a collective. Only the members of `post.group` are sure to call it."""
 
+    connects_lazily = False  # whether the first operation of a group or a channel blocks until all members begin it
+
     @abc.abstractmethod
     def start(self, collective: Collective, xp: Framework, post: Post) -> Handle[Array]:
         """This rank's result. The buffer may be of any framework."""

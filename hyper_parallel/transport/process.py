@@ -81,6 +81,9 @@ class ProcessTransport(Transport):
     def engine_for(self, xp: Framework, buffer: Array) -> Engine:
         """The engine that carries this buffer, which may be NumPy's."""
 
+    def connects_lazily(self, xp: Framework, buffer: Array) -> bool:
+        return self.engine_for(xp, buffer).connects_lazily
+
     def explain(self, error: RuntimeError, awaited: str) -> str | None:
         """What to tell the user, if this is how the engine reports a lost peer."""
         return None

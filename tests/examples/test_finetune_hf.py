@@ -11,6 +11,7 @@ from tests.support.sweeps import EXHAUSTIVE
 
 WORDS = ["<end>", "north", "east", "south", "west"]
 TEXT = "north east south west\n" * 4 + "north east"
+RUNS = ["--mesh=dp=2,pp=2 --micro-batches=2", "--mesh=dp=2", "--mesh=tp=2 --lora=4", "--mesh=pp=2 --lora=4"]
 
 
 @functools.cache
@@ -44,7 +45,7 @@ def run(pretrained, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("argv", ["--mesh=dp=2", "--mesh=tp=2 --lora=4"] if EXHAUSTIVE else ["--mesh=dp=2"])
+@pytest.mark.parametrize("argv", RUNS if EXHAUSTIVE else RUNS[:1])
 def test_the_saved_model_has_learnt_the_text(argv, run, capsys):
     run(*argv.split())
     assert capsys.readouterr().out.splitlines()[-1].startswith("east south west north east south")
@@ -63,9 +64,10 @@ def test_a_file_from_windows_gives_the_same_text(tmp_path):
         ([], b"", "The text has 0 tokens"),
         (["--mesh=dp=2,dp=2"], b"", "is no mesh"),
         (["--length=9999"], None, "at most 2048 tokens"),
+        (["--micro-batches=3"], None, "does not divide"),
         (["--resume"], None, "holds no checkpoint"),
     ],
-    ids=["latin-1", "utf-16", "empty", "mesh", "length", "resume"],
+    ids=["latin-1", "utf-16", "empty", "mesh", "length", "parts", "resume"],
 )
 def test_bad_input_gets_one_line(argv, text, message, run, capsys):
     with pytest.raises(SystemExit):

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from tests.support import conformance, small_gpt2
 from tests.support.conformance import CHECKS, check_beyond_2_gib, check_dtypes, check_groups
 from tests.support.frameworks import FRAMEWORKS
 from tests.support.processes import Ranks
+from tests.support.stand_in import gloo_in_place_of_nccl
 from tests.support.sweeps import EXHAUSTIVE
 
 MPI, GLOO, MCCL = Ranks(4, "mpiexec"), Ranks(4, "torchrun"), Ranks(4, "msrun")
@@ -26,20 +26,6 @@ JOBS = {"mpi": MPI, "gloo": GLOO, "mccl": MCCL}
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_simulated(framework, check):
     check(framework)
-
-
-@contextlib.contextmanager
-def gloo_in_place_of_nccl():
-    """A group with NCCL alone, as far as the transport can tell: the same calls, answered by gloo on the host."""
-    from hyper_parallel.transport.torch_distributed import DeviceEngine
-
-    transport = current_transport()
-    if not hasattr(transport, "stand_in"):
-        transport.stand_in = DeviceEngine(transport.rank, "cpu", "nccl", timedelta(seconds=60))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transport, "_host", None)
-        patch.setattr(transport, "_devices", {"cpu": transport.stand_in})
-        yield
 
 
 def on_device_path(check, framework):

@@ -14,13 +14,14 @@ from hyper_parallel.base import Kernel, tree
 from hyper_parallel.base.imports import when_imported
 from hyper_parallel.base.recording import Kind, recorded
 from hyper_parallel.dispatch import Decision, run_once
-from hyper_parallel.dispatch.executor import members
+from hyper_parallel.dispatch.executor import is_elsewhere, result_elsewhere
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.captures import captured_by, changed_captures, with_whole_captures
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK
-from hyper_parallel.layout import Layout
+from hyper_parallel.layout import Layout, Stage
+from hyper_parallel.ops.attention.attend import on_one_mesh, placed_on
 from hyper_parallel.ops.attention.rings import Rings, with_whole_sequences
-from hyper_parallel.tensor import DTensor, Why, is_dtensor, moved, replicated
+from hyper_parallel.tensor import DTensor, Why, hosted, is_dtensor, moved
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -49,9 +50,8 @@ def _distributed(
     block_mask: "BlockMask | None" = None,
     **options: Any,
 ) -> Any:
-    mesh = next(filter(is_dtensor, operands)).device_mesh
-    ranks = members(_NAME, mesh)
-    tensors = [x if is_dtensor(x) else replicated(x, mesh, _NAME) for x in operands]
+    tensors = on_one_mesh(_NAME, operands)
+    mesh = tensors[0].device_mesh
     _check(tensors, block_mask, options.get("enable_gqa", False))
     rings = with_whole_sequences(tuple(x.spec for x in tensors))
     modifiers = score_mod, {} if block_mask is None else vars(block_mask)
@@ -69,8 +69,16 @@ def _distributed(
             return native(query, key, value, scoring and _scoring_at(scoring, *indices), mask, **options)
 
     inputs = [*rings.layouts, *(Layout.replicated(mesh, x.shape) for x in captured)]
-    kernels = [functools.partial(kernel, rank) for rank in ranks]
-    results = run_once(Decision(_WHY, mesh, inputs, _outputs(rings, options), kernels), (*tensors, *captured), {})
+    given = [placed_on(mesh, x, _NAME) for x in captured] if isinstance(mesh, Stage) else captured
+    outputs = _outputs(rings, options)
+    if is_elsewhere(mesh):
+        layouts, likes = iter(outputs), _no_results([x.shards[0].new_empty(0, 0, 0, 0) for x in tensors], options)
+        results = tree.map_with_paths(
+            lambda _, like: result_elsewhere([*tensors, *given], next(layouts), like), likes, torch.is_tensor
+        )
+    else:
+        kernels = [functools.partial(kernel, rank) for rank in hosted(mesh)]
+        results = run_once(Decision(_WHY, mesh, inputs, outputs, kernels), (*tensors, *given), {})
     return tree.map_with_paths(lambda _, x: _as_query(x, tensors[0].layout), results, is_dtensor)
 
 

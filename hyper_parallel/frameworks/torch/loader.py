@@ -24,7 +24,7 @@ _WORKER_OPTIONS = (
 
 
 @generators.rng_of.register(torch.Generator)
-def _rng_of(generator: torch.Generator) -> Rng:
+def rng_from(generator: torch.Generator) -> Rng:
     return Rng(
         lambda: generator.get_state().numpy().tobytes().hex(),
         lambda state: generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8)),
@@ -32,7 +32,7 @@ def _rng_of(generator: torch.Generator) -> Rng:
     )
 
 
-_GLOBAL_RNGS = {**generators.GLOBAL_RNGS, "torch": _rng_of(torch.default_generator)}
+_GLOBAL_RNGS = {**generators.GLOBAL_RNGS, "torch": rng_from(torch.default_generator)}
 
 
 def source_of(loader: data.DataLoader) -> Source:

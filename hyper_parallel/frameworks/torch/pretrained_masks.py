@@ -20,7 +20,7 @@ from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.adapters.attention import own_types
 from hyper_parallel.frameworks.torch.captures import with_whole_captures
 from hyper_parallel.frameworks.torch.tensor import FRAMEWORK, TorchDTensor
-from hyper_parallel.layout import Layout, Split
+from hyper_parallel.layout import Layout, Split, Stage
 from hyper_parallel.ops.attention.attend import MOST_MASKED, attend_by_blocks, fits_blocks
 from hyper_parallel.ops.attention.patterns import Pattern, for_documents
 from hyper_parallel.tensor import DTensor, hosted, is_dtensor, spec_of, storage_of
@@ -102,7 +102,8 @@ def _lazy_mask(request: _Request, build: Kernel, embeddings: Layout) -> LazyMask
         split if split.is_contiguous and split.size == size else Split.whole(size)
         for split, size in zip(embeddings.splits, sizes)
     )
-    layout = Layout.of(embeddings.mesh, (rows, Split.whole(1), queries, Split.whole(request.kv_length)))
+    mesh = embeddings.mesh.parent if isinstance(embeddings.mesh, Stage) else embeddings.mesh  # each builds its own
+    layout = Layout.of(mesh, (rows, Split.whole(1), queries, Split.whole(request.kv_length)))
     mask = private.make_wrapper(LazyMask, layout.sizes, dtype=torch.bool, device=request.device)
     mask.spec = spec_of(layout, FRAMEWORK.dtype(torch.empty(0, dtype=torch.bool)), FRAMEWORK)
     mask.request, mask.build = request, build

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.base import Array, tree
-from hyper_parallel.dispatch import dtype_of, is_tensor
-from hyper_parallel.dispatch.executor import members
-from hyper_parallel.layout import Layout, Split, count
+from hyper_parallel.dispatch import common_mesh, dtype_of, is_tensor
+from hyper_parallel.dispatch.executor import is_elsewhere, members, result_elsewhere
+from hyper_parallel.layout import DeviceMesh, Layout, Split, Stage, count
 from hyper_parallel.ops.attention.blocks import Noise
 from hyper_parallel.ops.attention.circulation import Circulation
 from hyper_parallel.ops.attention.patterns import ALL, CAUSAL, Pattern, Tile
@@ -17,7 +17,7 @@ from hyper_parallel.ops.attention.rings import Rings, cheapest_rings, with_seque
 from hyper_parallel.ops.attention.rule import attention
 from hyper_parallel.ops.creation.random import generator_of, next_key, noise_of
 from hyper_parallel.ops.shaping import views
-from hyper_parallel.tensor import DTensor, Operand, Why, is_strict, moved, refuse, replicated, wrap
+from hyper_parallel.tensor import DTensor, Operand, Why, is_strict, moved, on_stage, refuse, replicated, wrap
 
 MOST_MASKED = 4096**2
 """The scores of one head up to which whole keys take a mask, and so the framework's own kernel, rather than blocks."""
@@ -58,7 +58,8 @@ def fits_blocks(operands: Sequence[Operand], grouped: bool) -> bool:
     query, key, value, *masks = operands
     meshes = {x.device_mesh for x in operands if isinstance(x, DTensor)}
     shapes = [(1,) * (4 - x.ndim) + tuple(x.shape) for x in operands]
-    if len(meshes) != 1 or min(query.ndim, key.ndim, value.ndim) < 2 or any(len(s) > 4 or 0 in s for s in shapes):
+    meets = len(meshes) == 1 or any(isinstance(mesh, Stage) for mesh in meshes)
+    if not meets or min(query.ndim, key.ndim, value.ndim) < 2 or any(len(s) > 4 or 0 in s for s in shapes):
         return False
     (batch, heads, rows, depth), (_, key_heads, columns, _), dtype = shapes[0], shapes[1], dtype_of(query)
     return (
@@ -86,9 +87,7 @@ def attend_by_blocks(
     is not to be asked about, names the first key that each query sees. Where the cheapest way trades the whole split
     of the sequence for heads, `on_whole_keys` may do the rest.
     """
-    mesh = next(x.device_mesh for x in operands if isinstance(x, DTensor))
-    members(_NAME, mesh)
-    tensors = [_with_four_dims(x if isinstance(x, DTensor) else replicated(x, mesh, _NAME)) for x in operands]
+    tensors = list(map(_with_four_dims, on_one_mesh(_NAME, operands)))
     query = tensors[0].spec
     final = query.splits[2] if query.splits[2].axes else None
     rings = cheapest_rings(tuple(x.spec for x in tensors), pattern, final)
@@ -97,12 +96,31 @@ def attend_by_blocks(
     tensors = [moved(x, layout, _SPLIT_KEYS) for x, layout in zip(tensors, rings.layouts)]
     if on_whole_keys is not None and not has_split_sequence(tensors[1]):
         result = on_whole_keys(*tensors)
+    elif is_elsewhere(query.layout.mesh):
+        if dropout:
+            next_key(query.xp, query.layout.mesh)
+        result = result_elsewhere(tensors, rings.result)
     else:
         noise = _noise(tensors[0], rings, dropout) if dropout else None
         call = Circulation(query.xp, rings, query.shape[3] ** -0.5 if scale is None else scale, noise, _SPLIT_KEYS)
         result = wrap(query.xp, call.run([x.shards for x in tensors]), rings.result)
     result = moved(result, with_sequence(result.layout, final, query.layout), _AS_QUERY)
     return result if operands[0].ndim == 4 else views.reshape_copy(result, result.spec.shape[-operands[0].ndim :])
+
+
+def on_one_mesh(name: str, operands: Sequence[Operand]) -> list[DTensor]:
+    """For attention that does not pass the dispatcher. In a pipeline, operands meet on the latest of their stages."""
+    mesh = common_mesh([x.spec for x in operands if isinstance(x, DTensor)])
+    if not isinstance(mesh, Stage):
+        mesh = next(x.device_mesh for x in operands if isinstance(x, DTensor))
+        members(name, mesh)
+    return [placed_on(mesh, x, name) for x in operands]
+
+
+def placed_on(mesh: DeviceMesh, x: Operand, name: str) -> DTensor:
+    if not isinstance(x, DTensor):
+        return replicated(x, mesh, name)
+    return on_stage(x, mesh, name) if isinstance(mesh, Stage) else x
 
 
 def _with_four_dims(x: DTensor) -> DTensor:

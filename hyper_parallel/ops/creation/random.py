@@ -23,6 +23,7 @@ from hyper_parallel.base import (
     framework_named,
     framework_of,
 )
+from hyper_parallel.base.generators import GLOBAL_RNGS, Rng, Rngs
 from hyper_parallel.dispatch import assign, dtype_of, first_shard
 from hyper_parallel.launch.settings import checking
 from hyper_parallel.launch.world import current_transport
@@ -78,6 +79,14 @@ class Generator(abc.ABC):
         values = self.xp.from_numpy(splitmix.generate(key, shape, indices, distribution, host, np, HOST_BLOCK), like)
         return self.xp.cast(values, dtype) if values.size else self.xp.empty(values.shape, like)
 
+    def rngs(self) -> Rngs:
+        """All that plain tensors draw from by default."""
+
+        def set_state(state: str) -> None:
+            self.set_state(np.frombuffer(bytearray.fromhex(state), np.uint8))
+
+        return {self.xp.name: Rng(lambda: self.get_state().tobytes().hex(), set_state, self.restart)}
+
     def mark_seeded(self) -> None:
         self.is_seeded = True
         self.compared.clear()
@@ -99,6 +108,13 @@ def _generator(name: str) -> Generator:
 
 def generator_of(xp: Framework) -> Generator:
     return _generator(xp.name)
+
+
+def global_rngs(frameworks: Sequence[str] | None = None) -> Rngs:
+    """The global generators of Python, of NumPy and of `frameworks`, by default all that are in use."""
+    names = dict.fromkeys(("numpy", *(_generators if frameworks is None else frameworks)))
+    found = {key: rng for name in names for key, rng in _generator(name).rngs().items()}
+    return {"random": GLOBAL_RNGS["random"], **found}
 
 
 def _imported() -> list[str]:

@@ -11,6 +11,7 @@ from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import Axis, DeviceMesh, clash, count, names
 from hyper_parallel.tensor.communicate import communicate, hosted
 from hyper_parallel.tensor.replicas import before_collective
+from hyper_parallel.tensor.stages import out_of_step
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.tensor.trace import traced_from_here
 from hyper_parallel.transport.base import Collective, Post
@@ -73,7 +74,7 @@ def agree_on_exchanges(
     Each hosted rank has a flag, and a row of `counts` for each exchange with a number for each member of its group.
     Groups that differ only along `alike` have the same of both. They do not meet, so one of them may work alone.
     """
-    apart = [axis for axis in alike if not clash(axis, axes)]
+    apart = [axis for axis in dict.fromkeys((*alike, *out_of_step(mesh))) if not clash(axis, axes)]
     span, members, exchanges = (*mesh.other_axes((*axes, *apart)), *axes), count(axes), len(counts[0])
     letters, groups = [], []
     for rank, sent, flag in zip(hosted(mesh), counts, flags):

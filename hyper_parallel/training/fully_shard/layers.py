@@ -10,8 +10,9 @@ from hyper_parallel.base.modules import Module, Modules, Slot, modules_of, scope
 from hyper_parallel.base.recording import Kind, listener, under_way
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import GatheredCopy
-from hyper_parallel.layout import Axis, Stage, clash
-from hyper_parallel.tensor import TensorSpec, hosted, is_dtensor, spec_of
+from hyper_parallel.dispatch.executor import is_elsewhere
+from hyper_parallel.layout import Axis, clash
+from hyper_parallel.tensor import TensorSpec, is_dtensor, spec_of
 from hyper_parallel.tensor.stages import placeholder
 from hyper_parallel.tensor.trace import traced_from_here
 from hyper_parallel.training.fully_shard.bundles import Shards, converted
@@ -144,8 +145,7 @@ def _refuse_empty_shards(module: Module, inputs: Tree) -> None:
 
 def _is_elsewhere(wanted: Wanted) -> bool:
     """Whether a parameter lies on a stage of a pipeline that this process is not running."""
-    mesh = wanted[0].tensor.spec.layout.mesh
-    return type(mesh) is Stage and not hosted(mesh)
+    return is_elsewhere(wanted[0].tensor.spec.layout.mesh)
 
 
 @contextlib.contextmanager

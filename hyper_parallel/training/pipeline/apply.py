@@ -1,5 +1,6 @@
 """Puts a model on the stages of a pipeline."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -9,6 +10,7 @@ from hyper_parallel.base.modules import Module, Modules, Slot, joined, modules_o
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.layout import DeviceMesh, Layout, Stage
 from hyper_parallel.tensor import DTensor, handed_over, is_dtensor
+from hyper_parallel.tensor.stages import running
 from hyper_parallel.training.fully_shard.apply import is_fully_sharded, shard_fully
 from hyper_parallel.training.pipeline.cuts import Stages, stage_numbers
 from hyper_parallel.training.plans.replacing import plan_of
@@ -54,6 +56,8 @@ def pipeline(
     else:
         shard_fully(model, mesh, fully_shard, resolved, initialize, **options)
     vars(model)[_NAME] = line
+    for path, module in modules.walk(model):
+        plan_of(modules, module).stage = line.stages[numbers[path]]
     for path, module in {"": model, **parts}.items():
         plan_of(modules, module).set_up(module, _Entrance(line, line.stages[numbers[path]], path).install)
     return model
@@ -65,10 +69,12 @@ class Pipeline:
     def __init__(self, model: Module, stages: list[Stage], numbers: Mapping[str, int]) -> None:
         self.model, self.stages, self._numbers = model, stages, numbers
 
-    def stage_of(self, slot: Slot) -> Stage | None:
-        """That of the slot's module, unless that was added later."""
-        number = self._numbers.get(slot.path.rpartition(".")[0])
-        return None if number is None else self.stages[number]
+    def stage_of(self, slot: Slot) -> Stage:
+        """That of the slot's module. One that was added later is on the stage of the module around it."""
+        path = slot.path.rpartition(".")[0]
+        while path not in self._numbers:
+            path = path.rpartition(".")[0]
+        return self.stages[self._numbers[path]]
 
     def parameters(self) -> list[DTensor]:
         return [slots[0].tensor for slots in self._tensors() if slots[0].is_parameter]
@@ -79,8 +85,12 @@ class Pipeline:
             (slots[0].tensor, stage)
             for slots in ([] if is_fully_sharded(self.model) else self._tensors())  # it sends what it has gathered
             for stage in dict.fromkeys(map(self.stage_of, slots))
-            if slots[0].is_parameter and stage is not None and stage.number > slots[0].tensor.device_mesh.number
+            if slots[0].is_parameter and stage.number > slots[0].tensor.device_mesh.number
         ]
+
+    def plain_buffers(self) -> list[Slot]:
+        slots = modules_of(self.model).slots(self.model)
+        return [slot for slot in slots if not slot.is_parameter and not is_dtensor(slot.tensor)]
 
     def _tensors(self) -> list[list[Slot]]:
         groups = modules_of(self.model).tied_slots(self.model)
@@ -111,10 +121,10 @@ def _check(
 
 
 def _parts(modules: Modules, module: Module, path: str, numbers: Mapping[str, int]) -> Iterator[tuple[str, Module]]:
-    """The largest modules with parameters that can be called, and that lie on one stage."""
+    """The largest modules with parameters or running statistics that can be called, and that lie on one stage."""
     below = dict(modules.walk(module, path))
     is_whole = len({numbers[each] for each in below}) == 1 and not isinstance(module, modules.containers)
-    if is_whole and any(map(modules.parameters, below.values())):
+    if is_whole and any(modules.parameters(each) or "running_mean" in modules.buffers(each) for each in below.values()):
         yield path, module
     elif not is_whole:
         for name, child in modules.children(module).items():
@@ -126,7 +136,6 @@ def _place(resolved: ResolvedPlan, line: Pipeline, parts: Mapping[str, Module]) 
     """Put each tensor on the first stage that has it. A buffer that belongs to no part stays plain, on all ranks."""
     for position, (slots, layout) in enumerate(resolved.tensors):
         first, stage = slots[0], line.stage_of(slots[0])
-        assert stage is not None
         if layout is not None:
             _check_layout(first.path, layout, stage)
         elif first.is_parameter or any(not path or first.path.startswith(f"{path}.") for path in parts):
@@ -147,10 +156,22 @@ def _check_layout(path: str, layout: Layout, stage: Stage) -> None:
 
 
 class _Entrance:
-    """A forward hook that brings a module's inputs from earlier stages, so that all its work is done on its own."""
+    """A forward hook that brings a module's inputs from other stages, so that all its work is done on its own.
+
+    Without a schedule they may come from later ones, as the token that `generate` has picked does. A model that spans
+    several stages leaves that to its parts.
+    """
 
     def __init__(self, line: Pipeline, stage: Stage, path: str) -> None:
         self._line, self._stage, self._name = line, stage, f"{path}:input"
+        self._is_part = bool(path)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Entrance":
+        """The copy of one layer stays in the pipeline, and must not drag a copy of the model along."""
+        twin = copy.copy(self)
+        if id(self._line.model) in memo:
+            twin._line = copy.deepcopy(self._line, memo)
+        return twin
 
     def install(self, module: Module) -> None:
         module.register_forward_pre_hook(self.on_inputs, with_kwargs=True)
@@ -161,6 +182,8 @@ class _Entrance:
         return tree.map_with_paths(lambda _, x: self._entered(x), (args, kwargs), is_dtensor)
 
     def _entered(self, x: DTensor) -> DTensor:
-        mesh = x.spec.layout.mesh
-        is_earlier = isinstance(mesh, Stage) and mesh.number < self._stage.number
-        return handed_over(x, self._stage, self._name) if is_earlier else x
+        mesh, stage = x.spec.layout.mesh, self._stage
+        if not isinstance(mesh, Stage) or mesh == stage:
+            return x
+        comes = mesh.number < stage.number or (self._is_part and running.turn is None)
+        return handed_over(x, stage, self._name) if comes else x

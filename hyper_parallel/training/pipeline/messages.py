@@ -11,10 +11,12 @@ from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import Layout, Stage
 from hyper_parallel.tensor import Why
 from hyper_parallel.tensor.moves.crossing import start_transfer
+from hyper_parallel.tensor.trace import untraced
 from hyper_parallel.training.pipeline.schedules import Action
 from hyper_parallel.transport.handle import Handle
 
 _TELLING = Why("pipeline_step", "a stage tells later ones what only it can know", asked=True)
+_OPENING = Why("pipeline_step", "two stages connect", asked=True)
 
 
 class Messages:
@@ -58,6 +60,13 @@ class Messages:
     def finish(self, action: Action) -> None:
         """Wait until what was sent to `action` has left, and let go of it."""
         Handle.all(self.sent.pop(action)).wait()
+
+
+def open_channel(xp: Framework, like: Array, source: Stage, to: Stage) -> None:
+    """Send one element and wait for it. Like a poll, that is no part of a trace."""
+    layout = Layout.replicated(source, (1,))
+    with untraced():
+        start_transfer(xp, [xp.full((1,), 0, like)], layout, to, _OPENING, _channel(layout, to)).wait()
 
 
 def _channel(layout: Layout, to: Stage) -> int:

@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import cast
 
 from hyper_parallel.base import Array, Framework, LayoutError, tree
+from hyper_parallel.base.generators import restoring
 from hyper_parallel.base.ledger import acting
 from hyper_parallel.base.passes import Passes, passes_for
 from hyper_parallel.base.recording import not_replayable
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.dispatch import is_tensor
-from hyper_parallel.layout import DeviceMesh, Layout, Stage, count
-from hyper_parallel.ops.creation import random
+from hyper_parallel.layout import Layout, Stage, count
 from hyper_parallel.ops.creation.factories import empty
+from hyper_parallel.ops.creation.random import global_rngs
 from hyper_parallel.tensor import (
     DTensor,
     Operand,
@@ -36,6 +37,7 @@ from hyper_parallel.tensor.stages import running, taking_turn
 from hyper_parallel.training.pipeline.abridging import abridged
 from hyper_parallel.training.pipeline.apply import Pipeline, on_entry
 from hyper_parallel.training.pipeline.batches import fresh, micro_batches_of
+from hyper_parallel.training.pipeline.draws import Draws
 from hyper_parallel.training.pipeline.messages import Messages
 from hyper_parallel.training.pipeline.schedules import (
     BACKWARD,
@@ -47,6 +49,7 @@ from hyper_parallel.training.pipeline.schedules import (
     schedule_from,
     timeline,
 )
+from hyper_parallel.training.pipeline.survey import connect, needs_connecting
 from hyper_parallel.training.pipeline.turns import StageTurn, Step, TurnOver
 
 LossFunction = Callable[[Tree], Operand]
@@ -97,7 +100,8 @@ def _pipeline_called_by(loss_fn: LossFunction, micro_batch: Tree) -> Pipeline:
 
     token = on_entry.set(stop)
     try:
-        loss_fn(fresh(micro_batch))
+        with restoring(global_rngs()):
+            loss_fn(fresh(micro_batch))
     except _Found as found:
         return found.line
     finally:
@@ -111,12 +115,17 @@ class _Run:
     def __init__(self, line: Pipeline, loss_fn: LossFunction, parts: list[Tree], params: list[Array] | None) -> None:
         self._loss_fn, self._parts, self._last = loss_fn, parts, line.stages[-1]
         self._lines, self._mesh = [line], self._last.parent
-        self._xp: Framework = line.parameters()[0].spec.xp
+        parameters = line.parameters()
+        self._xp: Framework = parameters[0].spec.xp
         self._passes: Passes = passes_for(self._xp, params)
-        self._passes.watch(line.parameters())
+        self._passes.watch(parameters)
         self._ties = line.ties()
+        self._plain = [(slot, self._xp.version(slot.tensor)) for slot in line.plain_buffers()]
+        if needs_connecting(line, parameters[0]):
+            with restoring(global_rngs()):
+                connect(line, parameters[0], lambda: self._on_last_stage(loss_fn(fresh(parts[0]))))
         self._copies: dict[tuple[int, int], list[Array]] = {}
-        self._step = Step(line.stages, self._passes, Messages(), self._copies)
+        self._step = Step(line.stages, self._passes, Messages(), self._copies, Draws(self._xp, self._mesh))
         self._turns: dict[tuple[int, int], StageTurn] = {}
         self._losses: list[DTensor] = []
 
@@ -124,14 +133,12 @@ class _Run:
         spans, messages = timeline(schedule), self._step.messages
         note_plain(self._mesh, [x for x in tree.leaves(self._parts[0], is_tensor) if not is_dtensor(x)], _NAME)
         before_gradients([self._mesh])
-        with self._passes.accumulating(), _seeds(self._xp, self._mesh) as reseed:
+        with self._passes.accumulating():
             self._lend_ties()
             for action, span in abridged(spans, self._step.stages, self._parts):
                 if hosted(stage := self._step.stages[action.stage]):
                     for receiver in [each for each in messages.sent if spans[each].end + _SLACK <= span.start]:
                         messages.finish(receiver)
-                    if action.kind == FORWARD:
-                        reseed(action.micro_batch)
                     self._act(action, stage, puts_off=action._replace(kind=WEIGHTS) in spans)
             for receiver in list(messages.sent):
                 messages.finish(receiver)
@@ -160,6 +167,8 @@ class _Run:
         with contextlib.ExitStack() as stack:
             stack.callback(on_entry.reset, token)
             stack.enter_context(self._passes.recording())
+            stack.enter_context(self._step.draws.forward_pass(turn.stage.number))
+            stack.callback(self._check_plain_buffers)
             stack.enter_context(contextlib.suppress(TurnOver))
             loss = self._on_last_stage(self._loss_fn(fresh(micro_batch)))
             if turn.stage == self._last:
@@ -167,6 +176,15 @@ class _Run:
                 if xp.needs_grad(loss.shards[0]):
                     share = 1 / count(summed_axes(loss.spec.layout))
                     turn.seed(loss.shards, [xp.full(shard.shape, share, shard) for shard in loss.shards])
+
+    def _check_plain_buffers(self) -> None:
+        for slot, version in self._plain:
+            if self._xp.version(slot.tensor) != version:
+                raise LayoutError(
+                    f"The model writes to its buffer {slot.path}, which lies on no stage, so in hp.pipeline_step each "
+                    f"stage would write it again. Put it on its module's stage, by giving hp.pipeline a layout for it: "
+                    f"plan={{{slot.path!r}: {(None,) * len(slot.tensor.shape)}}}."
+                )
 
     def _meet(self, line: Pipeline) -> None:
         """Another model on the same stages, such as a teacher, may take part."""
@@ -209,28 +227,19 @@ class _Run:
                     self._passes.add(shard, grad)
 
     def _finished(self) -> DTensor | tuple[DTensor, tuple[DTensor, ...]]:
-        """The stages tell each other what only they know: the form of the loss, and which parameters it never used."""
+        """The stages tell each other what only they know: the form of the loss, and what it used and drew."""
         xp, passes, last = self._xp, self._passes, self._last
         total = None
         if self._losses:
             total = functools.reduce(operator.add, self._losses)
             total = moved(total, Layout.replicated(last, total.spec.shape), _LOSS)
-        own = {"loss": total is not None and [total.spec.shape, total.spec.dtype.name], "unused": passes.unused()}
+        form = total is not None and [total.spec.shape, total.spec.dtype.name]
+        own = {"loss": form, "unused": passes.unused(), "drawn": sorted(self._step.draws.drawn)}
         rows = share_values(tuple(sorted(self._mesh.rank_list)), own, _LOSS)
+        self._step.draws.finish({name for row in rows for name in row["drawn"]})
         if total is None:
             shape, dtype = next((row["loss"] for row in rows if row["loss"]), ((), "float32"))  # a dry run has no peers
             total = empty(shape, Layout.replicated(last, shape), dtype=dtype, framework=xp.name)
         gradients = passes.finish({number for row in rows for number in row["unused"]})
         loss = moved(total, Layout.replicated(self._mesh, total.spec.shape), _LOSS)
         return loss if gradients is None else (loss, gradients)
-
-
-@contextlib.contextmanager
-def _seeds(xp: Framework, mesh: DeviceMesh) -> Iterator[Callable[[int], None]]:
-    """A function that gives a micro-batch its own random numbers, whichever was run before it."""
-    generator, key = random.generator_of(xp), random.next_key(xp, mesh)
-    state = generator.get_state()
-    try:
-        yield lambda micro_batch: generator.restart((key + micro_batch) % 2**63)
-    finally:
-        generator.set_state(state)

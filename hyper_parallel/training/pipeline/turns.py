@@ -16,6 +16,7 @@ from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import Layout, Stage
 from hyper_parallel.tensor import DTensor, TensorSpec, Why, hosted, wrap
 from hyper_parallel.tensor.stages import placeholder
+from hyper_parallel.training.pipeline.draws import Draws
 from hyper_parallel.training.pipeline.messages import Messages
 from hyper_parallel.training.pipeline.schedules import BACKWARD, FORWARD, Action
 from hyper_parallel.transport.errors import CollectiveError
@@ -39,6 +40,7 @@ class Step(NamedTuple):
     passes: Passes
     messages: Messages
     copies: Copies
+    draws: Draws
 
 
 @dataclass
@@ -163,6 +165,7 @@ class StageTurn:
         """The other stages that go on when a value of `source` is needed. An earlier one would have to wait for it."""
         if self._is_in_backward and source == self.stage:  # a recomputation, or a hook
             return []
+        self._step.draws.note_read()
         if source.number > self.stage.number and not self._is_in_backward:
             raise TurnOver
         self.check_running(source)

@@ -10,6 +10,7 @@ from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import DeviceMesh, Layout
 from hyper_parallel.ops.creation.factories import full
 from hyper_parallel.tensor import DTensor, Operand, Why, share_values, storage_of
+from hyper_parallel.tensor.stages import in_step
 
 
 class Declared(NamedTuple):
@@ -81,9 +82,9 @@ class _Guard:
         if not self._watched:
             return
         blank = [i for i, (slot, writes) in enumerate(self._watched) if _is_blank(slot, writes)]
-        if current_transport().rank in self._mesh:
+        if current_transport().rank in (mesh := in_step(self._mesh)):
             why = Why("shard_module", "ranks agree on which tensors have no values")
-            blank = sorted({i for row in share_values(tuple(sorted(self._mesh.rank_list)), blank, why) for i in row})
+            blank = sorted({i for row in share_values(tuple(sorted(mesh.rank_list)), blank, why) for i in row})
         self._watched = [self._watched[i] for i in blank]
 
 

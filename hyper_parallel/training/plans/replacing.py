@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hyper_parallel.base.modules import PLAN, Module, Modules
+from hyper_parallel.base.modules import PLAN, Module, Modules, Slot, joined
 from hyper_parallel.dispatch import at_rest
-from hyper_parallel.layout import Layout
+from hyper_parallel.layout import Layout, Stage
 from hyper_parallel.tensor import DTensor, Operand, Planned, blocks_of, set_planned
 from hyper_parallel.tensor.distribute import distribute_tensor
 from hyper_parallel.training.plans.wrappers import lora_layouts, wrapped_by
@@ -23,6 +23,7 @@ class ModulePlan:
     tensors: dict[str, Planned] = field(default_factory=dict)
     setups: list[Callable[[Module], object]] = field(default_factory=list)
     weight: Layout | None = None  # of the module's matrix as the plan wrote it, for a LoRA layer that comes later
+    stage: Stage | None = None  # of a pipeline, on which the tensors of a wrapper must lie too
 
     def set_up(self, module: Module, setup: Callable[[Module], object]) -> None:
         """Call `setup` on the module, and on any that takes its place."""
@@ -78,7 +79,7 @@ class ModulePlan:
             return
         plan = plan_of(modules, new)
         plan.tensors.update(self.tensors)
-        plan.weight = self.weight
+        plan.weight, plan.stage = self.weight, self.stage
         for slot in modules.own_slots(new):
             place = plan.placed_parameter if slot.is_parameter else plan.placed_buffer
             modules.replace(slot, place(slot.attribute, slot.tensor))
@@ -92,14 +93,22 @@ class ModulePlan:
         """Set up a layer of PEFT that has been put around this plan's module, and split its LoRA tensors."""
         for setup in self.setups:
             plan_of(self.modules, wrapper).set_up(wrapper, setup)
-        if self.weight is None:
-            return
-        name = self.tensors["weight"].name.rpartition(".")[0]
-        for slot, layout in lora_layouts(self.modules, wrapper, name, self.weight):
-            plan = plan_of(self.modules, slot.module)
-            plan.tensors[slot.attribute] = Planned(layout.with_shape(slot.tensor.shape), slot.path, blocks_of(layout))
-            if not self.modules.lacks_storage(slot.tensor):  # else it is placed when its values are assigned
-                self.modules.replace(slot, plan.placed_parameter(slot.attribute, slot.tensor))
+        name = self.tensors["weight"].name.rpartition(".")[0] if "weight" in self.tensors else ""
+        for slot, layout in lora_layouts(self.modules, wrapper, name, self.weight) if self.weight is not None else ():
+            self._add(slot, layout)
+        if self.stage is not None:
+            plan_of(self.modules, wrapper).stage = self.stage
+            for slot in self.modules.slots(wrapper):
+                if slot.is_parameter and slot.attribute not in plan_of(self.modules, slot.module).tensors:
+                    whole = Layout.replicated(self.stage.parent, slot.tensor.shape)
+                    self._add(slot._replace(path=joined(name, slot.path)), whole)
+
+    def _add(self, slot: Slot, written: Layout) -> None:
+        plan, layout = plan_of(self.modules, slot.module), written.with_shape(slot.tensor.shape)
+        layout = layout if self.stage is None else self.stage.adopted(layout)
+        plan.tensors[slot.attribute] = Planned(layout, slot.path, blocks_of(written))
+        if not self.modules.lacks_storage(slot.tensor):  # else it is placed when its values are assigned
+            self.modules.replace(slot, plan.placed_parameter(slot.attribute, slot.tensor))
 
 
 def plan_of(modules: Modules, module: Module) -> ModulePlan:

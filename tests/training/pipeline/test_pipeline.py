@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import random
 
+import numpy as np
 import pytest
 
 import hyper_parallel as hp
@@ -10,6 +12,7 @@ from hyper_parallel.dispatch import fallback
 from hyper_parallel.launch.world import current_transport
 from tests.support.frameworks import F, torch
 from tests.support.processes import Ranks, run_script
+from tests.support.stand_in import gloo_in_place_of_nccl
 
 RANKS = Ranks(4, "mpiexec")
 PLAN = {"blocks.*.up": hp.ColumnParallel("tp"), "blocks.*.down": hp.RowParallel("tp")}
@@ -183,6 +186,89 @@ def test_dropout_depends_on_neither_stages_nor_schedule():
 
 
 @RANKS.everywhere
+def test_random_numbers_are_those_of_a_loop_over_the_micro_batches():
+    def run(model, step):
+        def loss(ids):
+            noise = torch.randn(()) + random.random() + np.random.rand()  # for the first stage and for the last
+            return (model.blocks[3](model.blocks[0](model.embed(ids) + noise, scale=1), scale=1) * noise).mean()
+
+        hp.manual_seed(1)
+        random.seed(1)
+        return step(loss).item(), torch.rand(()).item(), random.random(), np.random.rand()
+
+    parts, model = list(tokens().chunk(3)), hp.pipeline(build(0.3), mesh_of(pp=2, dp=2), "pp", 4)
+    expected = run(hp.shard_module(build(0.3), mesh_of(dp=4), {}), lambda loss: sum(map(loss, parts)))
+    assert run(model, lambda loss: hp.pipeline_step(loss, parts)) == pytest.approx(expected, 1e-5)
+
+
+@RANKS.everywhere
+def test_stages_draw_alike_after_a_read_and_from_unseeded_generators():
+    def loss(ids):
+        seen.append(random.random())
+        value = model(ids).mean()
+        return value * 0 + value.item() * 0 + seen[-1] + random.random() * 0  # earlier stages miss this draw
+
+    seen, model = [], hp.pipeline(build(), mesh_of(pp=2, dp=2), "pp", 4)
+    random.seed(current_transport().rank)
+    for _ in range(2):
+        seen.clear()
+        total = hp.pipeline_step(loss, tokens(), 3).item()
+        assert len(set(seen[1:])) == 3 and total == pytest.approx(sum(set(seen[1:])))
+    state = random.getstate(), torch.get_rng_state().tolist()
+    hp.pipeline_step(lambda ids: model(ids).sum().item() + torch.zeros(()), tokens(), 3)
+    assert state == (random.getstate(), torch.get_rng_state().tolist())
+
+
+@RANKS.everywhere
+def test_ops_on_the_batch_wait_for_no_other_stage():
+    def loss_of(model):
+        def loss(ids):
+            turned = ids.redistribute(grid(("tp", "dp"), None)) if isinstance(ids, hp.DTensor) else ids
+            return model(ids).mean() * len(turned[turned > 4]) * ids[ids[:, 0] % len(ids)].sum()
+
+        return loss
+
+    mesh, ids = mesh_of(pp=2, dp=2, tp=1 if current_transport().rank is not None else 2), tokens()
+    grid, model = hp.Layout.from_device_mesh(mesh), hp.pipeline(build(), mesh, "pp", 4)
+    batch, parts = hp.distribute_tensor(ids, grid("dp", None)), [ids[rows] for rows in ROWS]
+    assert_step_matches(model, build(), loss_of, batch, parts, micro_batches=3)
+
+
+@Ranks(4, "torchrun").test
+def test_channels_that_connect_on_first_use():
+    """Like NCCL's, a group of gloo's blocks until all its members make it."""
+    with gloo_in_place_of_nccl():
+        assert_trains(mesh_of(dp=2, pp=2), "interleaved", "blocks.[123]")
+        model, parts = hp.pipeline(build(), mesh_of(pp=4)), [tokens()]
+
+        def loss_of(model):
+            return lambda ids: model.embed(ids).sum().item() * model(ids).mean()
+
+        assert_step_matches(model, build(), loss_of, parts, parts)
+
+
+def test_a_buffer_is_written_once_for_each_micro_batch_or_the_step_raises():
+    nn = torch.nn
+
+    class Counting(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(3, 3), nn.BatchNorm1d(3, affine=False), nn.Linear(3, 3))
+            self.register_buffer("calls", torch.zeros(1))
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x).pow(3).sum()
+
+    reference, x = Counting(), torch.randn(8, 3)
+    model = hp.pipeline(copy.deepcopy(reference), mesh_of(pp=2), plan={"calls": (None,)})
+    assert_step_matches(model, reference, lambda model: model, x, x.chunk(2), micro_batches=2)
+    for found, expected in zip(model.buffers(), reference.buffers(), strict=True):
+        assert_close(found, expected)
+    with pytest.raises(hp.LayoutError, match=r"writes to its buffer calls.*plan=\{'calls': \(None,\)\}"):
+        hp.pipeline_step(hp.pipeline(Counting(), mesh_of(pp=2)), x, 2)
+
+
+@RANKS.everywhere
 def test_buffers_writes_and_inputs_with_gradients():
     nn = torch.nn
 
@@ -282,7 +368,7 @@ def test_bad_arguments_change_nothing(options, error, message):
 def test_what_a_schedule_cannot_do_is_refused():
     mesh, ids, weight = mesh_of(pp=2, dp=1), tokens(), torch.ones((), requires_grad=True)
     model, other = hp.pipeline(build(), mesh), hp.pipeline(build(), mesh, "pp", 4)
-    spread = hp.distribute_tensor(weight, mesh)
+    spread, across = hp.distribute_tensor(weight, mesh), hp.distribute_tensor(ids, mesh, [hp.Shard(0), hp.Replicate()])
     for message, loss_fn in {
         "called no pipelined model": loss_of(build()),
         "must return one number": model,
@@ -291,6 +377,7 @@ def test_what_a_schedule_cannot_do_is_refused():
         "which had to stop at": lambda ids: model(ids).sum().item() * model(ids).sum(),
         "only go on to later stages": lambda ids: model(ids).sum().redistribute(model.embed.weight.device_mesh),
         "at other micro-batches": lambda ids: model(ids).redistribute(mesh),
+        "needs a collective along 'pp'": lambda ids: model(across).sum(),
         "Give them the same stages": lambda ids: model(ids).sum() + other(ids).sum(),
         "inside another": lambda ids: model(ids).sum() + hp.pipeline_step(model, ids, 1),
     }.items():

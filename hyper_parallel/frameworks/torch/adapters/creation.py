@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from hyper_parallel.base import Kernel
+from hyper_parallel.base.generators import Rngs
 from hyper_parallel.dispatch import dispatch
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.dropout import fused_dropout
+from hyper_parallel.frameworks.torch.loader import rng_from
 from hyper_parallel.frameworks.torch.tensor import ADAPTERS, FRAMEWORK
 from hyper_parallel.ops.creation import copies, random, splitmix
 from hyper_parallel.ops.creation.splitmix import Distribution
@@ -86,6 +88,13 @@ class TorchGenerator(random.Generator):
 
     def restart(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
+
+    def rngs(self) -> Rngs:
+        """An accelerator has no generators until it is used."""
+        module = torch.get_device_module()
+        if not (generators := getattr(module, "default_generators", ())):
+            return super().rngs()
+        return {**super().rngs(), "device": rng_from(generators[module.current_device()])}
 
     def key(self, source: torch.Generator | None = None) -> int:
         device = "cpu" if source is None else source.device

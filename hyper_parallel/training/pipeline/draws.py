@@ -1,0 +1,68 @@
+"""The random numbers of a step: those of a loop over the micro-batches, whichever stage's turn it is.
+
+Each stage sees every draw of a micro-batch, also those of the ops that it only infers. So it is enough to give each
+stage its own copy of the global generators.
+"""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Collection, Iterator
+
+from hyper_parallel.base import Framework
+from hyper_parallel.base.generators import set_states, states_of
+from hyper_parallel.base.tree import Json, JsonObject
+from hyper_parallel.layout import DeviceMesh
+from hyper_parallel.ops.creation.random import global_rngs
+from hyper_parallel.tensor import Why, share_values
+
+_WHY = Why("pipeline_step", "ranks agree on their random numbers")
+
+
+class Draws:
+    """The global generators during one step. One that differs between ranks is made the same for that long."""
+
+    def __init__(self, xp: Framework, mesh: DeviceMesh) -> None:
+        self._rngs = global_rngs([xp.name])
+        self._own = states_of(self._rngs)
+        rows = share_values(tuple(sorted(mesh.rank_list)), {k: _seed(v) for k, v in self._own.items()}, _WHY)
+        self._private = [name for name in self._own if all(name in row for row in rows) and _differ(rows, name)]
+        for name in self._private:
+            self._rngs[name].seed(rows[0][name])
+        self._first = self._latest = states_of(self._rngs)
+        self._by_stage: dict[int, JsonObject] = {}
+        self._at_read: JsonObject | None = None
+        self.drawn: set[str] = set()  # the generators that this process has seen advance
+
+    @contextlib.contextmanager
+    def forward_pass(self, stage: int) -> Iterator[None]:
+        """The block around that stage's next micro-batch."""
+        start, self._at_read = self._by_stage.get(stage, self._first), None
+        set_states(self._rngs, start)
+        yield
+        end = states_of(self._rngs)
+        self.drawn.update(name for name in end if end[name] != start[name])
+        if self._at_read is not None:
+            for name, state in self._at_read.items():
+                self._rngs[name].seed(_seed(state))
+            end = states_of(self._rngs)
+        self._by_stage[stage] = self._latest = end
+
+    def note_read(self) -> None:
+        """Earlier stages stop where a value is read, so the next micro-batch is seeded by the last state all saw."""
+        if self._at_read is None:
+            self._at_read = states_of(self._rngs)
+
+    def finish(self, drawn: Collection[str]) -> None:
+        """Advance the generators that any process has `drawn` from, and put the others back."""
+        set_states(self._rngs, {name: (self._latest if name in drawn else self._own)[name] for name in self._own})
+        for name in filter(drawn.__contains__, self._private):
+            self._rngs[name].seed(_seed(self._own[name]))
+
+
+def _differ(rows: list[JsonObject], name: str) -> bool:
+    return len({row[name] for row in rows}) > 1
+
+
+def _seed(state: Json) -> int:
+    return zlib.crc32((state if isinstance(state, str) else json.dumps(state)).encode())
