@@ -24,6 +24,7 @@ NAMES = (
     "experts",
     "decoding",
     "compiling",
+    "inductor",
     "dropout",
     "attention",
     "pipeline",

@@ -25,6 +25,7 @@ from hyper_parallel.dispatch import Args, Kwargs, registry
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import acting_rank
 from hyper_parallel.tensor import DTensor
+from hyper_parallel.tensor.moves.ballot import Ballots
 
 BACKENDS = ("eager", "inductor")
 MOST_RECORDINGS = 16  # of one function, and of ways on from one of those
@@ -245,13 +246,14 @@ class Compiled(Wrapper):
     def __init__(self, function: Kernel, backend: str) -> None:
         functools.update_wrapper(self, function, updated=())
         self.cache = Cache(getattr(function, "__name__", type(function).__name__), backend)
+        self._ballots = Ballots()
 
     @property
     def compile_statistics(self) -> Statistics:
         return self.cache.statistics
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.cache.run_step(self.__wrapped__, args, kwargs)
+        return self._ballots.around(self.cache.run_step, self.__wrapped__, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else MethodType(self, instance)

@@ -64,6 +64,10 @@ class Frontend(abc.ABC):
         That is at least the state of the framework's generators, both its own and those in `reachable`.
         """
 
+    def is_tracked(self, description: Any) -> bool:
+        """Whether autograd may have recorded how a tensor with this description was made."""
+        return True
+
     def can_record(self) -> bool:
         """False under a transform of the framework's, where a compiled function just runs."""
         return True

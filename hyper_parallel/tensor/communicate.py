@@ -92,6 +92,17 @@ def share_numbers(mesh: DeviceMesh, rows: Sequence[Sequence[int]], why: Why) -> 
     return table.reshape(ranks, width)
 
 
+def share_number(ranks: tuple[int, ...], number: int, why: Why, axes: tuple[str, ...] = ()) -> list[int]:
+    """`share_values` for a number that fits int32, in one collective."""
+    transport = current_transport()
+    if transport.rank is None:
+        return [number]
+    post = Post(transport.rank, ranks, np.array([number], np.int32), receive_counts=[1] * len(ranks))
+    collective = Collective("all_gather", axes, len(ranks) * (len(ranks) - 1), why.op, why.reason)
+    numbers: list[int] = transport.run(collective, framework_named("numpy"), [post])[0].tolist()
+    return numbers
+
+
 def share_values(ranks: tuple[int, ...], value: Any, why: Why) -> list[Any]:
     """A value that JSON can carry from each process among `ranks`. A simulation is one process, and gets one.
 

@@ -23,17 +23,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.base import Array, framework_named, framework_of
+from hyper_parallel.base import Array, framework_of
 from hyper_parallel.base.callers import user_thread
 from hyper_parallel.base.callsite import Line, model_call, user_line, user_stack
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import DeviceMesh, acting_rank
-from hyper_parallel.tensor.communicate import share_values
+from hyper_parallel.tensor.communicate import share_number, share_values
 from hyper_parallel.tensor.digest import Digest, Reading
 from hyper_parallel.tensor.stages import in_step
 from hyper_parallel.tensor.storage import Storage, storage_of
 from hyper_parallel.tensor.strict import Why
-from hyper_parallel.transport.base import Collective, Post, Transport
+from hyper_parallel.transport.base import Collective, Transport
 from hyper_parallel.transport.checking import by_rank, differing_keys
 from hyper_parallel.transport.errors import CollectiveError
 
@@ -144,7 +144,7 @@ class _Ledger:
         has_digests = any(uses.digests for uses in taken.values())
         own = [_report(site, uses) for site, uses in taken.items()] if has_digests else []
         checksum = _checksum([report._replace(group=0) for report in own]) if own else 0
-        checksums = answers or _share_number(ranks, checksum, axes, op)
+        checksums = answers or share_number(ranks, checksum, Why(op, _REASON), axes)
         if np.count_nonzero(checksums) < 2:
             return
         compared = own
@@ -234,7 +234,7 @@ def before_backward(meshes: Sequence[DeviceMesh]) -> None:
     for mesh in dict.fromkeys(meshes) if transport.sampling and acting_rank.get() is None else ():
         groups = _groups(mesh, transport.rank) if transport.rank in mesh else []
         for ranks in [tuple(sorted(group)) for group in groups if len(group) < mesh.size()]:
-            answers = _share_number(ranks, _IN_BACKWARD, (), "backward")
+            answers = share_number(ranks, _IN_BACKWARD, Why("backward", _REASON))
             if set(answers) != {_IN_BACKWARD}:
                 _ledger_of(transport).poll(ranks, (), "backward", answers)
     before_gradients(meshes)
@@ -289,15 +289,6 @@ def _is_within(inner: Ranks, outer: Ranks) -> bool:
 def _checksum(value: object) -> int:
     """Positive, and small enough for int32, which every engine carries."""
     return zlib.crc32(json.dumps(value).encode()) >> 1 or 1
-
-
-def _share_number(ranks: Ranks, number: int, axes: tuple[str, ...], op: str) -> list[int]:
-    transport = current_transport()
-    assert transport.rank is not None
-    post = Post(transport.rank, ranks, np.array([number], np.int32), receive_counts=[1] * len(ranks))
-    collective = Collective("all_gather", axes, len(ranks) * (len(ranks) - 1), op, _REASON)
-    numbers: list[int] = transport.run(collective, framework_named("numpy"), [post])[0].tolist()
-    return numbers
 
 
 def _report(site: _Site, uses: _Uses) -> _Report:

@@ -20,6 +20,14 @@ class Post(NamedTuple):
     receive_counts: Sequence[int] = ()
     channel: int = 0  # of a permute. Ranks must agree on the order of messages only within each channel
 
+    def result_length(self, kind: str) -> int:
+        """The elements that the rank gets from a collective of this kind."""
+        if kind == "all_reduce":
+            return int(self.buffer.shape[0])
+        return int(
+            self.send_counts[self.group.index(self.rank)] if kind == "reduce_scatter" else sum(self.receive_counts)
+        )
+
 
 class Collective(NamedTuple):
     """A collective as all ranks know it.
@@ -75,6 +83,10 @@ class Transport(abc.ABC):
     def start(self, collective: Collective, xp: Framework, posts: list[Post]) -> Handle[list[Array]]:
         """Begin what `run` does, with the same bits as the result. All members start a reduction, or all run it."""
         return Handle.done(self.run(collective, xp, posts))
+
+    def excuse_waits(self, seconds: float) -> None:
+        """Let no collective time out for so long from now, as other ranks may be at some slow work."""
+        return
 
 
 def spans(counts: Iterable[int]) -> list[slice]:

@@ -78,12 +78,10 @@ def _sent(kind: str, post: Post) -> int:
 def _lengths(kind: str, post: Post) -> tuple[int, int]:
     """The elements of a rank's result, and those that it receives from others, counted as plans count them."""
     ranks, place = len(post.group), post.group.index(post.rank)
+    length = post.result_length(kind)
     if kind == "all_reduce":
-        length = post.buffer.shape[0]
         share = length // ranks + (place < length % ranks)
         return length, (ranks - 1) * share + length - share
     if kind == "reduce_scatter":
-        length = int(post.send_counts[place])
         return length, (ranks - 1) * length
-    length = int(sum(post.receive_counts))
     return length, length - int(post.receive_counts[place])

@@ -73,6 +73,7 @@ class ProcessTransport(Transport):
         self.checking, self.sampling = settings.checking, settings.sampling
         self._alone = (rank,)
         self._fitting: tuple[int, ...] = ()  # the rank list checked last
+        self._excused_until = 0.0
         self._waits: dict[int, _Wait] = {}  # by thread
         self._on_device: collections.deque[tuple[_Wait, Marker]] = collections.deque()
         threading.Thread(target=self._watch, name="hyper_parallel watchdog", daemon=True).start()
@@ -133,6 +134,9 @@ class ProcessTransport(Transport):
 
         return Handle(finish)
 
+    def excuse_waits(self, seconds: float) -> None:
+        self._excused_until = time.monotonic() + seconds
+
     def _compare(self, collective: Collective, xp: Framework, post: Post) -> None:
         ranks = tuple(sorted(collective.ranks or post.group))
         intent = Intent.of(collective, post, xp.dtype(post.buffer), user_line())
@@ -165,7 +169,7 @@ class ProcessTransport(Transport):
 
     def _watch(self) -> None:
         """End a wait that lasts too long. This takes a thread of its own, since a blocked engine cannot raise."""
-        while (overdue := self._overdue()) is None:
+        while (overdue := self._overdue()) is None or time.monotonic() < self._excused_until:
             time.sleep(min(self.settings.timeout / 4, 1.0))
         self.settings.faults.say(
             f"timed out after {self.settings.timeout:g} s in {overdue}. Some rank is stuck, slow, or doing "

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import random
 import re
 
@@ -11,7 +12,7 @@ import torch
 import hyper_parallel as hp
 from hyper_parallel.tools.layout_cases import laid_out
 from tests.dispatch.test_random_programs import REFUSALS, Author, functions
-from tests.support.compiling import compare
+from tests.support.compiling import compare, rewriting, without_code_generation
 from tests.support.frameworks import ms, ops
 from tests.support.processes import Ranks
 from tests.support.sweeps import EXHAUSTIVE
@@ -37,7 +38,7 @@ def source_of(program, rng):
     return "\n    ".join([f"def step({', '.join(program.inputs)}, scale):", *lines])
 
 
-def check_seed(seed):
+def check_seed(seed, small_bytes=None, backend="eager"):
     author = Author(seed, writes=seed % 3 > 0, any_key=True)
     drawn = author.program()
     source = source_of(drawn, random.Random(seed))
@@ -56,7 +57,9 @@ def check_seed(seed):
             yield from attempt(functools.partial(step, *inputs, scale), mode, inputs, leaves)
 
     try:
-        return compare(program).replayed
+        with rewriting(small_bytes):
+            tolerance = 0 if backend == "eager" else 1e-5
+            return compare(program, backend=backend, tolerance=tolerance, is_rewritten=small_bytes is not None).replayed
     except Exception as error:
         raise AssertionError(f"Seed {seed}, in {layouts}:\n{source}") from error
 
@@ -81,10 +84,11 @@ def attempt(step, mode, inputs, leaves):
 
 def check_all(first, count, check=check_seed):
     count *= 20 if EXHAUSTIVE else 1
-    assert sum(map(check, range(first, first + count))) > count
+    thresholds = itertools.cycle([None, 1000, None, 0, None, 16])  # with the passes merging all, none or some
+    assert sum(map(check, range(first, first + count), thresholds)) > count
 
 
-def check_mindspore_seed(seed):
+def check_mindspore_seed(seed, small_bytes):
     """Its programs have either writes or gradients, which are taken inside the step or around it."""
     writes = seed % 3 == 0
     author = Author(seed, writes, any_key=False)
@@ -118,13 +122,21 @@ def check_mindspore_seed(seed):
                 yield str(error)[:30]
 
     try:
-        return compare(program).replayed
+        with rewriting(small_bytes):
+            return compare(program, is_rewritten=small_bytes is not None).replayed
     except Exception as error:
         raise AssertionError(f"Seed {seed}, in {layouts}:\n{source}") from error
 
 
 def test_simulated():
     check_all(0, 18)
+
+
+def test_as_graphs():
+    with without_code_generation() as graphs:
+        for seed in range(3000, 3060 if EXHAUSTIVE else 3002):
+            check_seed(seed, backend="inductor")
+    assert graphs
 
 
 def test_mindspore():

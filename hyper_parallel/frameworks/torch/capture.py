@@ -12,8 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from hyper_parallel.base import Array, Kernel
 from hyper_parallel.base.recording import Kind, listener, recorded
-from hyper_parallel.capture import Frontend, Mode, Recorder
+from hyper_parallel.capture import Frontend, Mode, Recorder, Tape
 from hyper_parallel.capture.state import add_constant_types
+from hyper_parallel.capture.windows import with_fewer_waits
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd import accumulators
 from hyper_parallel.frameworks.torch.call_kinds import kind_of
@@ -155,6 +156,12 @@ def _generator_states(generators: Sequence[torch.Generator]) -> list[bytes]:
     return [generator.get_state().numpy().tobytes() for generator in generators]
 
 
+def _with_graphs(tape: Tape) -> Tape:
+    from hyper_parallel.frameworks.torch.inductor.regions import with_graphs  # which takes seconds to import
+
+    return with_graphs(tape)
+
+
 class TorchFrontend(Frontend):
     xp = FRAMEWORK
     opaque = tuple(_OPAQUE)
@@ -167,7 +174,7 @@ class TorchFrontend(Frontend):
     )
 
     def __init__(self) -> None:
-        self.backends = {"eager": ()}
+        self.backends = {"eager": (with_fewer_waits,), "inductor": (_with_graphs,)}
         self._patches = _Patches()
 
     @contextlib.contextmanager
@@ -188,6 +195,9 @@ class TorchFrontend(Frontend):
         shape, strides, dtype, device, requires_grad = description
         x = torch.empty_strided(shape or (), strides or [0] * len(shape or ()), dtype=dtype, device=device)
         return x.requires_grad_(requires_grad)
+
+    def is_tracked(self, description: Any) -> bool:
+        return bool(description[-1])
 
     def settings(self) -> Hashable:
         modes = [getattr(mode, "device", type(mode)) for mode in _other_modes()] if private.is_mode_active() else ()

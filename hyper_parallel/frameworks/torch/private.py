@@ -239,6 +239,53 @@ def checkpoints_through(wrap: Callable[[Kernel], Kernel]) -> Iterator[None]:
 # Inductor.
 
 
+without_autocast = torch._C._DisableAutocast
+node_class = operator.attrgetter("_backward_cls")
+
+
+def will_run(node: Node) -> bool:
+    """Whether the backward pass under way needs what flows into `node`."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # for a leaf whose gradient `autograd.grad` returns
+        return True
+
+
+def unplanned_gradients(roots: Iterable[Tensor], seeds: Iterable[Tensor], inputs: Iterable[Tensor]) -> Any:
+    """`autograd.grad` on this thread, past the library's patches. It keeps the graph, and allows unused inputs."""
+    with torch.autograd.set_multithreading_enabled(False):
+        run = torch.autograd.Variable._execution_engine.run_backward
+        return run(tuple(roots), tuple(seeds), True, False, tuple(inputs), True, False)
+
+
+def fake_mode(**options: Any) -> contextlib.AbstractContextManager[object]:
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True, **options)
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except exc.InvalidCxxCompiler:
+        return False
+
+
+def compile_graph(graph: "torch.fx.GraphModule", accelerator: torch.device | None) -> Kernel:
+    """A graph of `make_fx`, compiled for the sizes and strides that it was traced with."""
+    from torch import _guards, _inductor
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    traced = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+    with fake_mode(shape_env=ShapeEnv()) as mode:  # without which nothing is cached
+        inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in traced]
+    on_device = getattr(torch, accelerator.type).device(accelerator) if accelerator else contextlib.nullcontext()
+    with on_device, torch.no_grad(), _guards.tracing(_guards.TracingContext(mode)):
+        return _inductor.compile(graph, inputs, {"alignment_asserts": False})
+
+
 def compile_for_any_size(function: Kernel, example: tuple[Tensor, ...]) -> Kernel:
     """A function of contiguous tensors that returns a tuple, compiled without `torch.compile` and so without guards."""
     from torch import _guards, _inductor

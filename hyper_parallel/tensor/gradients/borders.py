@@ -173,11 +173,18 @@ def check_captured(xp: Framework, name: str, results: list[Array], inputs: list[
         )
 
 
-@primitive
 def move_anywhere(
     xp: Framework, shards: list[Array], source: Layout, target: Layout, why: Why, own: bool = True
 ) -> list[Array]:
     """`move` for any two meshes, sub-meshes and stages included."""
+    if source.mesh == target.mesh:
+        return move(xp, shards, plan_move(source, target), why, own)
+    return move_across(xp, shards, source, target, why, own)
+
+
+@primitive
+def move_across(xp: Framework, shards: list[Array], source: Layout, target: Layout, why: Why, own: bool) -> list[Array]:
+    """`move` from one mesh to another."""
     if isinstance(stage := target.mesh, Stage) and source.mesh != stage:
         if isinstance(source.mesh, Stage):
             shards, source = cross(xp, shards, source, stage, why), stage.adopted(source)

@@ -38,13 +38,18 @@ class Kind(enum.Enum):
 Meaning = Kind | Mark | Product | Gathered | Leaf
 
 
+def _fed_by(node: Node) -> list[Node]:
+    return [each for each, _ in node.next_functions if each is not None]
+
+
 class Graph(NamedTuple):
     """A framework's graph, as a pass is about to run it."""
 
     roots: Iterable[tuple[Node, Even | None]]  # each with what is known of its seed
     wanted: Collection[Node] | None  # the nodes of the tensors whose gradients are asked for, unless all are
     meaning: Callable[[Node], Meaning]
-    age: Callable[[Node], int]  # greater for a node that was made later, and greatest for a leaf
+    age: Callable[[Node], float]  # greater for a node that was made later, and greatest for a leaf
+    fed_by: Callable[[Node], list[Node]] = _fed_by
 
 
 def planned(
@@ -105,7 +110,7 @@ def _in_order(graph: Graph) -> dict[Node, list[Node]]:
     while stack:
         node = stack.pop()
         if node not in feeds:
-            feeds[node] = following = [each for each, _ in node.next_functions if each is not None]
+            feeds[node] = following = graph.fed_by(node)
             stack += following
     unfed = Counter(itertools.chain.from_iterable(feeds.values()))
     ready = sorted((-graph.age(node), id(node), node) for node in feeds if node not in unfed)
@@ -191,7 +196,7 @@ class _Survey:
                 if node in products and node not in is_shared:
                     self.weights[products[node]] = meaning
             elif isinstance(meaning, Product):
-                products[[each for each, _ in node.next_functions if each is not None][1]] = meaning
+                products[graph.fed_by(node)[1]] = meaning
             elif isinstance(meaning, Mark):
                 given = self._add(meaning, meaning.role, given) if following else _UNKNOWN
             elif meaning is not Kind.KERNEL:
@@ -257,7 +262,7 @@ class _Overlap:
                     overlap._close(bucket, survey, bool(products))
                     bucket, filled = Bucket(), 0
             elif event is Kind.OPAQUE or event in moving:
-                if products and isinstance(event, Mark):
+                if products and type(event) is Mark:
                     overlap.weights.update((product, survey.weights[product]) for product in products)
                     overlap.marks.add(event)
                 overlap.outline.append(event in overlap.marks)

@@ -80,6 +80,12 @@ class Mark:
         self.role = role
 
 
+class CompiledMark(Mark):
+    """Stands for such a node within a compiled graph, where no other work can be done while it communicates."""
+
+    __slots__ = ()
+
+
 class Product:
     """Stands for the node of a product with a weight, its second input, whose gradient can be computed later."""
 

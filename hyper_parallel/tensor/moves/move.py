@@ -7,7 +7,7 @@ sum, and that of a pending sum is replicated. The backward of a move is then jus
 import functools
 import math
 
-from hyper_parallel.base import Array, Framework, LayoutError
+from hyper_parallel.base import Array, ArraysFunction, Framework, LayoutError
 from hyper_parallel.base.recording import primitive
 from hyper_parallel.layout import LINEAR, Axis, Layout, Pending, Split, clash, count, norm_order
 from hyper_parallel.plan.planner import Plan, plan_move
@@ -51,11 +51,17 @@ def move(xp: Framework, shards: list[Array], plan: Plan, why: Why, own: bool = T
         return _settled_by_stacking(xp, shards, plan, why, own and tracked)
     if plan.opened and plan.opened[0][1] == "prod":
         return _opened_as_product(xp, shards, plan, why)
-    shards = _tracked_move(xp, shards, plan, why) if tracked else execute(xp, plan, shards, why)
+    forward = functools.partial(execute, xp, plan, why=why)
+    shards = _tracked_move(xp, shards, plan, why, forward) if tracked else forward(shards)
     return _averaged(xp, shards, plan)
 
 
-def _tracked_move(xp: Framework, shards: list[Array], plan: Plan, why: Why) -> list[Array]:
+def attached(xp: Framework, shards: list[Array], results: list[Array], plan: Plan, why: Why) -> list[Array]:
+    """What `move` gives for an exchange or a sum, whose `results` have been had outside autograd."""
+    return _tracked_move(xp, shards, plan, why, lambda _: results) if any(map(xp.needs_grad, shards)) else results
+
+
+def _tracked_move(xp: Framework, shards: list[Array], plan: Plan, why: Why, forward: ArraysFunction) -> list[Array]:
     role = _backward_role(plan, xp.dtype(shards[0]).itemsize)
     mark = Mark(role)
 
@@ -63,7 +69,7 @@ def _tracked_move(xp: Framework, shards: list[Array], plan: Plan, why: Why) -> l
         equal = current_schedule.get().axes(mark)
         return move_gradients(xp, multiplied(grads, count(equal)), role.plan(equal), why.backward(), mark)
 
-    shards = xp.differentiable(lambda inputs: execute(xp, plan, inputs, why), traced_from_here(backward), shards)
+    shards = xp.differentiable(forward, traced_from_here(backward), shards)
     if plan.source.mesh == plan.target.mesh:
         xp.label_node(shards[0], mark)
     return shards

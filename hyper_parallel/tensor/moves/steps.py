@@ -1,22 +1,40 @@
 """Carries out a plan's steps on the hosted shards, outside autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 from hyper_parallel.base import Array, Framework, Piece
 from hyper_parallel.plan.planner import Plan
 from hyper_parallel.plan.steps import Pad, Reduce, Route, Step
 from hyper_parallel.tensor.communicate import communicate, hosted, start_collective
+from hyper_parallel.tensor.moves.ballot import current_ballot
 from hyper_parallel.tensor.replicas import before_collective
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.transport.base import Collective, Post
 from hyper_parallel.transport.handle import Handle
 
 
+def carry(collective: Collective, xp: Framework, posts: list[Post]) -> list[Array]:
+    """Make the collective of a move."""
+    _announce(collective, posts[0].group)
+    return communicate(collective, xp, posts)
+
+
+carrier: ContextVar[Callable[[Collective, Framework, list[Post]], list[Array]]] = ContextVar("carrier", default=carry)
+"""While a compiler traces a move, this puts the call of `carry` into its graph instead."""
+
+
+def _announce(collective: Collective, group: tuple[int, ...]) -> None:
+    if (ballot := current_ballot.get()) is not None:
+        ballot.before_collective(group)
+    before_collective(collective, group)
+
+
 def execute(xp: Framework, plan: Plan, shards: list[Array], why: Why, first: int = 0) -> list[Array]:
     """New shards in the plan's target layout. A process outside a mesh holds one empty array in their place."""
     for step in plan.steps[first:]:
         part = OwnPart(xp, step, shards)
-        shards = part.assembled(communicate(*part.posted(why)) if part.communicates else [])
+        shards = part.assembled(carrier.get()(*part.posted(why)) if part.communicates else [])
     return shards
 
 
@@ -27,7 +45,9 @@ def start(xp: Framework, plan: Plan, shards: list[Array], why: Why, first: int =
     part = OwnPart(xp, plan.steps[first], shards)
     if not part.communicates:
         return start(xp, plan, part.assembled([]), why, first + 1)
-    handle = start_collective(*part.posted(why))
+    collective, _, posts = part.posted(why)
+    _announce(collective, posts[0].group)
+    handle = start_collective(collective, xp, posts)
     return handle.then(lambda received: execute(xp, plan, part.assembled(received), why, first + 1))
 
 
@@ -51,7 +71,6 @@ class OwnPart:
     def posted(self, why: Why) -> tuple[Collective, Framework, list[Post]]:
         step, posts = self.step, self.posts()
         collective = Collective(step.kind, step.axes, step.elements, why.op, why.reason, step.reduction, step.ranks)
-        before_collective(collective, posts[0].group)
         return collective, self._xp, posts
 
     def assembled(self, buffers: list[Array]) -> list[Array]:

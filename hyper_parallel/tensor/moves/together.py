@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from hyper_parallel.base import Array, Framework
 from hyper_parallel.plan.exchange import Exchange
 from hyper_parallel.plan.planner import Plan
-from hyper_parallel.tensor.communicate import communicate, hosted
+from hyper_parallel.tensor.communicate import hosted
 from hyper_parallel.tensor.moves.move import move
-from hyper_parallel.tensor.moves.steps import OwnPart
-from hyper_parallel.tensor.replicas import before_collective
+from hyper_parallel.tensor.moves.steps import OwnPart, carry
 from hyper_parallel.tensor.strict import Why
 from hyper_parallel.transport.base import Collective, Post, parts_of
 
@@ -31,6 +30,25 @@ def move_together(xp: Framework, moves: Sequence[tuple[list[Array], Plan]], why:
     ]
 
 
+def sum_together(xp: Framework, moves: Sequence[tuple[list[Array], Plan]], why: Why) -> list[list[Array]]:
+    """The same for moves that are each one all-reduce, or each one reduce-scatter, over the same axes."""
+    parts = [OwnPart(xp, plan.steps[0], shards) for shards, plan in moves]
+    step, by_rank = parts[0].step, list(zip(*(part.posts() for part in parts)))
+    elements = sum(part.step.elements for part in parts)
+    collective = Collective(step.kind, step.axes, elements, why.op, why.reason, step.reduction, step.ranks)
+    merged = [
+        posts[0]._replace(buffer=xp.concat([post.buffer for post in posts], 0))
+        if step.kind == "all_reduce"
+        else _merged(xp, posts, [step.kind] * len(posts), posts[0].group)
+        for posts in by_rank
+    ]
+    totals = [
+        parts_of(xp, buffer, [post.result_length(step.kind) for post in posts])
+        for buffer, posts in zip(carry(collective, xp, merged), by_rank)
+    ]
+    return [part.assembled(list(map(xp.clone, buffers))) for part, buffers in zip(parts, zip(*totals))]
+
+
 def _exchanged(xp: Framework, parts: list[OwnPart], why: Why) -> list[list[Array]]:
     """For each part, what its own collective would give each hosted rank."""
     mesh, kinds = parts[0].step.source.mesh, [part.step.kind for part in parts]
@@ -38,10 +56,10 @@ def _exchanged(xp: Framework, parts: list[OwnPart], why: Why) -> list[list[Array
     axes = tuple(name for name in mesh.mesh_dim_names if any(name in part.step.axes for part in parts))
     elements = sum(part.step.elements for part in parts)
     collective = Collective("all_to_all", axes, elements, why.op, why.reason, None, parts[0].step.ranks)
-    merged = [_merged(xp, posts, kinds, mesh.rank_list) for posts in by_rank]
-    before_collective(collective, mesh.rank_list)
-    buffers = communicate(collective, xp, merged)
-    return list(map(list, zip(*(_parted(xp, *each, mesh.rank_list) for each in zip(buffers, by_rank)))))
+    is_one_group = len({part.step.group_axes for part in parts}) == 1
+    groups = [posts[0].group if is_one_group else mesh.rank_list for posts in by_rank]
+    buffers = carry(collective, xp, [_merged(xp, posts, kinds, group) for posts, group in zip(by_rank, groups)])
+    return list(map(list, zip(*(_parted(xp, *each) for each in zip(buffers, by_rank, groups)))))
 
 
 def _merged(xp: Framework, posts: Sequence[Post], kinds: list[str], ranks: tuple[int, ...]) -> Post:

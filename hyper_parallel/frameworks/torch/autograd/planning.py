@@ -14,15 +14,17 @@ from torch.autograd.graph import GradientEdge, Node
 from hyper_parallel.base import Kernel
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd import accumulators
+from hyper_parallel.frameworks.torch.autograd.compiled_nodes import Inner, age_of, entered, fed_by
 from hyper_parallel.frameworks.torch.autograd.graph import edge_of
 from hyper_parallel.layout import Layout, acting_rank
 from hyper_parallel.tensor.gradients import borders
 from hyper_parallel.tensor.gradients.planning import Graph, Kind, Meaning, planned
-from hyper_parallel.tensor.gradients.roles import even_along_replicas
+from hyper_parallel.tensor.gradients.roles import Mark, even_along_replicas
 from hyper_parallel.tensor.gradients.schedule import UNPLANNED, Schedule, current_schedule
 
 # The kernels that `torch.use_deterministic_algorithms` lists, by their nodes' names.
 _UNREPEATABLE = re.compile("Index|Put|Take")
+_UNREPEATABLE_IF_COMPILED = re.compile("Upsample|Pad[123]|Unfold|Grid|MaxPool|Im2Col")  # which become scatters
 _UNREPEATABLE_ON_DEVICE = re.compile(
     "Index|Put|Take|Gather|Scatter|Repeat|Conv|Attention|Rnn|Lstm|Gru|Pool|Upsample|Pad[123]|Grid|Bag|Ctc|Cum|Loss2"
 )
@@ -100,10 +102,14 @@ def _planned(
     accumulates: bool,
 ) -> Schedule:
     graph = Graph(
-        [(edge_of(root)[0], even_along_replicas(layout) if layout else None) for root, layout in zip(roots, layouts)],
-        {edge_of(each)[0] for each in inputs} or None,
+        [
+            (entered(*edge_of(root)), even_along_replicas(layout) if layout else None)
+            for root, layout in zip(roots, layouts)
+        ],
+        {entered(*edge_of(each)) for each in inputs} or None,
         functools.partial(_meaning, accumulates),
-        private.age_of,
+        age_of,
+        fed_by,
     )
     polled = [layout.mesh for layout in layouts if layout is not None] if private.current_backward_pass() < 0 else None
     if not accumulates:
@@ -113,6 +119,8 @@ def _planned(
 
 def _meaning(accumulates: bool, node: Node) -> Meaning:
     node_class: type = type(node)
+    if node_class is Inner:
+        return node.meaning
     kind = _kind_of(node_class)
     if kind is Kind.OPAQUE:
         return getattr(node, "label", kind)
@@ -121,6 +129,14 @@ def _meaning(accumulates: bool, node: Node) -> Meaning:
     shard = node.variable
     accumulator: accumulators.Accumulator | None = shard.__dict__.get("_accumulator")
     return Kind.KERNEL if accumulator is None else accumulator.leaf(shard, accumulates)
+
+
+def inner_meaning(node: Node) -> Kind | Mark:
+    """That of a node which is to be compiled."""
+    meaning = _meaning(False, node)
+    if _UNREPEATABLE_IF_COMPILED.search(type(node).__name__):
+        return Kind.UNREPEATABLE
+    return meaning if isinstance(meaning, (Kind, Mark)) else Kind.KERNEL
 
 
 @functools.lru_cache(maxsize=4096)
