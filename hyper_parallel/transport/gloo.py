@@ -13,6 +13,8 @@ import torch
 
 from hyper_parallel.base import Array, DType, Framework
 from hyper_parallel.transport.base import Collective, Post, even_counts, spans
+from hyper_parallel.transport.gloo_threads import DeferringThreads
+from hyper_parallel.transport.handle import Handle
 from hyper_parallel.transport.host import Channel, Finish, HostEngine
 
 SWAP_BYTES = 1 << 22  # up to here two ranks swap whole buffers: one round beats two that each add half as much
@@ -36,6 +38,15 @@ class Gloo(HostEngine):
     def __init__(self, backend: Any, patience: timedelta) -> None:
         super().__init__()
         self._send, self._receive, self._patience = backend.send, backend.recv, patience
+        self._deferring = DeferringThreads()
+
+    def run(self, collective: Collective, xp: Framework, post: Post) -> Array:
+        with self._deferring:
+            return super().run(collective, xp, post)
+
+    def start(self, collective: Collective, xp: Framework, post: Post) -> Handle[Array]:
+        with self._deferring:
+            return super().start(collective, xp, post)
 
     def exchange(self, kind: str, data: np.ndarray, post: Post) -> Finish:
         result, place = np.empty(sum(post.receive_counts), data.dtype), post.group.index(post.rank)
