@@ -15,6 +15,7 @@ import numpy as np
 from hyper_parallel.base import Array, DType, Framework, dtype_named, framework_named, framework_of
 
 _CHUNKS, _DIRECTIONS = 32, 4
+_FEW_ELEMENTS = 1024
 _LARGEST = 1e15  # whose square, summed over a chunk, still fits float32
 _SMALLEST = 1e-20  # below which squares vanish, and a norm says nothing
 
@@ -36,28 +37,52 @@ class Reading(NamedTuple):
 
 
 class Digest:
-    """What a plain tensor holds now. It does not keep the tensor."""
+    """What a plain tensor holds now. It does not keep the tensor.
+
+    Of a small one on the host it keeps a copy, which takes a tenth of the time of a sketch, and is seldom read.
+    """
 
     def __init__(self, xp: Framework, x: Array) -> None:
-        self.size, self._dtype, self._sketch = math.prod(x.shape), xp.dtype(x), None
-        self._text = f"{self._dtype}{list(x.shape)}"
+        self._shape, self._dtype = x.shape, xp.dtype(x)
+        self.size = math.prod(self._shape)
+        self._copy: np.ndarray | None = None
+        self._sketch: tuple[Framework, Array] | None = None
         if self._dtype.kind in "biufc" and xp.is_dense(x) and xp.has_values(x) and self.size:
-            xp, flat = _flattened(xp, x)
-            if self._dtype.is_inexact:  # a NaN or a mask's infinity must not hide the other values
-                flat = xp.keep(abs(flat) < _LARGEST, flat, -1)
-            self._xp, self._sketch = xp, _projected(xp, flat)
+            if self.size <= _FEW_ELEMENTS and xp.accelerator(x) is None and not _is_narrow(self._dtype):
+                self._copy = xp.to_numpy(x).copy()
+            else:
+                self._sketch = self._sketched(xp, x)
+
+    def _sketched(self, xp: Framework, x: Array) -> tuple[Framework, Array]:
+        xp, flat = _flattened(xp, x)
+        if self._dtype.is_inexact:  # a NaN or a mask's infinity must not hide the other values
+            flat = xp.keep(abs(flat) < _LARGEST, flat, -1)
+        return xp, _projected(xp, flat)
 
     def drop_values(self) -> None:
         """Keep only the type and the shape."""
-        self._sketch = None
+        self._copy = self._sketch = None
+
+    def fingerprint(self) -> object:
+        """A value that JSON can carry. Where those of two digests are equal, so are their readings."""
+        if self._copy is None:
+            return self.read()
+        return self._dtype.name, self._copy.shape, zlib.crc32(self._copy.tobytes())
 
     def read(self) -> Reading:
-        if self._sketch is None:
-            return Reading(self._text, [], 0)
-        sketch = self._xp.to_numpy(self._sketch)
+        text = f"{self._dtype}{list(self._shape)}"
+        found = self._sketch if self._copy is None else self._sketched(framework_named("numpy"), self._copy)
+        if found is None:
+            return Reading(text, [], 0)
+        sketch = found[0].to_numpy(found[1])
         if self._dtype.is_inexact:
-            return Reading(self._text, sketch.tolist(), tolerance_of(self._dtype))
-        return Reading(f"{self._text} with checksum {zlib.crc32(sketch.tobytes()):08x}", [], 0)
+            return Reading(text, sketch.tolist(), tolerance_of(self._dtype))
+        return Reading(f"{text} with checksum {zlib.crc32(sketch.tobytes()):08x}", [], 0)
+
+
+def _is_narrow(dtype: DType) -> bool:
+    """Whether these are floats of under 32 bits, which NumPy may lack."""
+    return dtype.is_inexact and dtype.itemsize < (8 if dtype.kind == "c" else 4)
 
 
 def sketch_of(xp: Framework, x: Array) -> Array:
@@ -74,7 +99,7 @@ def read_sketches(sketches: Sequence[Array]) -> list[list[list[float]]]:
 
 def tolerance_of(dtype: DType) -> float:
     """Kernels that add in no fixed order leave replicas a few roundings apart."""
-    return 3e-2 if dtype.itemsize < (8 if dtype.kind == "c" else 4) else 1e-4
+    return 3e-2 if _is_narrow(dtype) else 1e-4
 
 
 def are_close(sketches: Sequence[list[list[float]]], tolerance: float) -> bool:

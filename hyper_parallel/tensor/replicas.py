@@ -16,16 +16,15 @@ import math
 import threading
 import weakref
 import zlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from hyper_parallel.base import Array, framework_of
 from hyper_parallel.base.callers import user_thread
 from hyper_parallel.base.callsite import Line, model_call, user_line, user_stack
+from hyper_parallel.base.recording import primitive
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import DeviceMesh, acting_rank
 from hyper_parallel.tensor.communicate import share_number, share_values
@@ -142,23 +141,23 @@ class _Ledger:
         self.threads.add(user_thread())
         taken = {site: self.uses.pop(site) for site in list(self.uses) if _is_within(site.ranks, ranks)}
         has_digests = any(uses.digests for uses in taken.values())
-        own = [_report(site, uses) for site, uses in taken.items()] if has_digests else []
-        checksum = _checksum([report._replace(group=0) for report in own]) if own else 0
+        checksum = _checksum([_fingerprint(site, uses) for site, uses in taken.items()]) if has_digests else 0
         checksums = answers or share_number(ranks, checksum, Why(op, _REASON), axes)
-        if np.count_nonzero(checksums) < 2:
+        if len(checksums) - checksums.count(0) < 2:
             return
-        compared = own
+        agreed = [site for site, uses in taken.items() if uses.digests]
         if len(set(checksums)) > 1:
-            rows = share_values(ranks, own, Why(op, _REASON))
+            own = {site: _report(site, uses) for site, uses in taken.items()} if has_digests else {}
+            rows = share_values(ranks, list(own.values()), Why(op, _REASON))
             try:
                 compared = _compared(dict(zip(ranks, map(_parsed, rows))))
             except CollectiveError:
                 self.schedules.clear()  # batches of different sizes have made them differ between the ranks
                 self.uses.clear()  # or the same fault would be reported again for each other axis
                 raise
-        for site, report in zip(taken, own):
-            if report.readings and report in compared:
-                self._pause(site)
+            agreed = [site for site in agreed if own[site] in compared]
+        for site in agreed:
+            self._pause(site)
 
     def _pause(self, site: _Site) -> None:
         times = self.history.pop(site, (0, 0))[0] + 1
@@ -177,6 +176,7 @@ def _ledger_of(transport: Transport) -> _Ledger:
     return _ledgers.get(transport) or _ledgers.setdefault(transport, _Ledger())
 
 
+@primitive
 def note_plain(mesh: DeviceMesh, values: Sequence[Array], op: str, copy: "DTensor | None" = None) -> None:
     """Say that `op` takes these plain tensors to be the same on all ranks of `mesh`. They will be compared later.
 
@@ -215,12 +215,13 @@ def before_collective(collective: Collective, group: Ranks) -> None:
     schedule = ledger.schedules[ranks]
     is_due = schedule.is_due((collective.kind, collective.elements))
     if call is not None:
-        counts = call.setdefault("collectives so far", Counter())
-        schedule.calls += not counts[ranks]
-        counts.update([ranks, (ranks, collective.kind)])
+        counts = call.setdefault("collectives so far", {})
+        schedule.calls += ranks not in counts
+        kinds = counts.setdefault(ranks, {})
+        kinds[collective.kind] = times = kinds.get(collective.kind, 0) + 1
         if schedule.calls <= FIRST_CALLS or schedule.calls % CALL_PERIOD == 0:
             # The first all-gather may bring a layer's weights before the input has joined them.
-            is_due |= counts[ranks, collective.kind] <= 1 + (collective.kind == "all_gather")
+            is_due |= times <= 1 + (collective.kind == "all_gather")
     if is_due:
         ledger.poll(ranks, collective.axes, collective.op)
 
@@ -291,13 +292,22 @@ def _checksum(value: object) -> int:
     return zlib.crc32(json.dumps(value).encode()) >> 1 or 1
 
 
-def _report(site: _Site, uses: _Uses) -> _Report:
+@functools.lru_cache(maxsize=MOST_ENTRIES)
+def _blank_report(site: _Site) -> _Report:
     lines = [f"{path}:{number}" for path, number in site.stack]
     names = [line.replace("\\", "/").rpartition("/")[2] for line in lines]
     where = lines[0] + (f" (called from {', '.join(lines[1:_SHOWN_LINES])})" if lines[1:] else "")
-    readings = [digest.read() for digest in uses.digests]
-    group = _checksum(sorted(site.ranks))
-    return _Report(site.op, group, len(site.ranks), names[0], _checksum(names), where, uses.count, readings)
+    return _Report(site.op, _checksum(sorted(site.ranks)), len(site.ranks), names[0], _checksum(names), where, 0, [])
+
+
+def _report(site: _Site, uses: _Uses) -> _Report:
+    return _blank_report(site)._replace(uses=uses.count, readings=[digest.read() for digest in uses.digests])
+
+
+def _fingerprint(site: _Site, uses: _Uses) -> object:
+    """Where this is equal on all ranks, so are their reports, but for the group and the folders."""
+    blank = _blank_report(site)
+    return blank.op, blank.size, blank.stack, uses.count, [digest.fingerprint() for digest in uses.digests]
 
 
 def _parsed(row: list[list[object]]) -> list[_Report]:
