@@ -5,7 +5,7 @@ from unittest import mock
 
 from hyper_parallel.dispatch import call_cache, dispatcher
 from hyper_parallel.ops import contractions
-from hyper_parallel.tensor.gradients import buckets, placement
+from hyper_parallel.tensor.gradients import buckets, placement, planning
 from hyper_parallel.tensor.gradients.schedule import Schedule
 
 
@@ -30,6 +30,6 @@ def without_overlap():
 
 
 def _forget_decisions():
-    placement.placed_sums.cache_clear()
+    planning.plans.clear()
     dispatcher.decisions.clear()
     call_cache.calls.clear()

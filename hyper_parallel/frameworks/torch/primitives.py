@@ -26,6 +26,7 @@ from hyper_parallel.base.framework import SavingBackward, SavingForward
 from hyper_parallel.frameworks.graph import sources_behind
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd import products
+from hyper_parallel.frameworks.torch.autograd.compiled_nodes import Inner, edges_of, entered
 from hyper_parallel.frameworks.torch.autograd.graph import edge_of, plain_leaf
 from hyper_parallel.frameworks.torch.private import is_view, is_zero_tensor, version_of
 from hyper_parallel.layout import norm_order
@@ -114,7 +115,7 @@ _apply_saving_node = private.direct_apply(_SavingNode)
 
 
 def _is_ours(node: Node) -> bool:
-    return private.function_of(node) in (_Node, _SavingNode)
+    return private.function_of(node.traced if type(node) is Inner else node) in (_Node, _SavingNode)
 
 
 def _generators(call: Any) -> list[torch.Generator]:
@@ -308,9 +309,9 @@ class TorchPrimitives(Framework):
         return list(_apply_saving_node(forward, backward, *inputs))
 
     def gradient_sources(self, values: Sequence[Array], known: Sequence[Array] = ()) -> set[tuple[Hashable, Any]]:
-        roots = [edge_of(value) for value in values if self.needs_grad(value)]
-        ends = {edge_of(value) for value in known if value.requires_grad} if roots else set()
-        return sources_behind(roots, ends, _is_ours, plain_leaf)
+        roots = [entered(*edge_of(value)) for value in values if self.needs_grad(value)]
+        ends = {entered(*edge_of(value)) for value in known if value.requires_grad} if roots else set()
+        return sources_behind(roots, ends, _is_ours, plain_leaf, edges_of)
 
     def gradients(self, loss: Callable[[list[Array]], Array], inputs: list[Array]) -> list[Array] | None:
         leaves = [x.detach().clone().requires_grad_() for x in inputs]

@@ -111,8 +111,12 @@ def spared(item: Item, equal: Axes, in_place: bool = False) -> Item:
     grads, layout = item
     if not equal:
         return item
-    pending = [*layout.pending, *((axis, "sum") for axis in equal)]
-    return multiplied(grads, count(equal), in_place), layout.with_pending(pending)
+    return multiplied(grads, count(equal), in_place), _also_pending(layout, equal)
+
+
+@functools.lru_cache(maxsize=4096)
+def _also_pending(layout: Layout, axes: Axes) -> Layout:
+    return layout.with_pending([*layout.pending, *((axis, "sum") for axis in axes)])
 
 
 def local_gradients(gradient: Operand, layout: Layout) -> list[Array]:
@@ -131,6 +135,7 @@ def local_gradients(gradient: Operand, layout: Layout) -> list[Array]:
     return [tensor.spec.xp.divide(shard, replicas) for shard in moved(tensor, settled, why).shards]
 
 
+@functools.lru_cache(maxsize=4096)
 def summed_axes(layout: Layout) -> tuple[Axis, ...]:
     """The axes along which the local gradients of a tensor in `layout` are terms of its true gradient.
 

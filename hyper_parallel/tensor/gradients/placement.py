@@ -7,7 +7,7 @@ collective, and spares all those behind it that no unequal term reaches. For eac
                                          after:  only the norm's result is
 """
 
-import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hyper_parallel.layout import Axis, DeviceMesh
@@ -33,8 +33,7 @@ class Stop(NamedTuple):
     is_deferred: bool = False  # whether a later pass will pay for the leaf's sum
 
 
-@functools.lru_cache(maxsize=32)
-def placed_sums(stops: tuple[Stop, ...]) -> list[Axes]:
+def placed_sums(stops: Sequence[Stop]) -> list[Axes]:
     """For each stop, the axes along which its `EarlySum` averages, or along which its `Sum` is spared."""
     chosen: list[Axes] = [()] * len(stops)
     sums = [stop.role for stop in stops if isinstance(stop.role, Sum) and UNKNOWN not in stop.origins]
@@ -52,7 +51,7 @@ def placed_sums(stops: tuple[Stop, ...]) -> list[Axes]:
     return chosen
 
 
-def _worthwhile(stops: tuple[Stop, ...], chosen: list[Axes], mesh: DeviceMesh, axis: Axis) -> set[int]:
+def _worthwhile(stops: Sequence[Stop], chosen: list[Axes], mesh: DeviceMesh, axis: Axis) -> set[int]:
     """The stops that should average along `axis`. Unequal terms flow from `UNKNOWN` to the sums that they spoil."""
     network, candidates = Network(), []
     savings: dict[Vertex, float] = {}

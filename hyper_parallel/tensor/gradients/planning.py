@@ -1,55 +1,33 @@
 """Reads the autograd graph as a backward pass begins, and plans where its sums are and what they overlap.
 
 Both frameworks run the latest node that is ready, so the graph tells the order of everything. The ranks compare their
-plans, and where those differ, as a branch on the rank can make them, all do without.
+plans, and where those differ, as a branch on the rank can make them, all do without. A plan is kept for the next graph
+of the same form.
 """
 
-import enum
 import heapq
 import itertools
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+from hyper_parallel.base import BoundedCache
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.tensor.communicate import hosted, share_checksums
 from hyper_parallel.tensor.gradients import buckets
+from hyper_parallel.tensor.gradients.graphs import Graph, Kind, Meaning, NumberedGraph
 from hyper_parallel.tensor.gradients.placement import UNKNOWN, Stop, placed_sums
 from hyper_parallel.tensor.gradients.roles import Axes, Even, Gathered, Mark, Product, Role, Sum
 from hyper_parallel.tensor.gradients.schedule import UNPLANNED, Bucket, Leaf, Receiver, Schedule
 from hyper_parallel.tensor.replicas import before_gradients
 from hyper_parallel.tensor.strict import Why
 
-Node = Any
-"""A node of a framework's graph, which is hashable and lists its edges in `next_functions`."""
-
 _WHY = Why("backward", "ranks compare their plans for the backward pass")
 _UNKNOWN = frozenset([UNKNOWN])
 
-
-class Kind(enum.Enum):
-    KERNEL = "the backward of a local kernel"
-    UNREPEATABLE = "one that may add in no fixed order, and so make equal terms differ"
-    OPAQUE = "code that may do anything, and communicate"
-
-
-Meaning = Kind | Mark | Product | Gathered | Leaf
-
-
-def _fed_by(node: Node) -> list[Node]:
-    return [each for each, _ in node.next_functions if each is not None]
-
-
-class Graph(NamedTuple):
-    """A framework's graph, as a pass is about to run it."""
-
-    roots: Iterable[tuple[Node, Even | None]]  # each with what is known of its seed
-    wanted: Collection[Node] | None  # the nodes of the tensors whose gradients are asked for, unless all are
-    meaning: Callable[[Node], Meaning]
-    age: Callable[[Node], float]  # greater for a node that was made later, and greatest for a leaf
-    fed_by: Callable[[Node], list[Node]] = _fed_by
+plans: BoundedCache["_Plan"] = BoundedCache(32)
 
 
 def planned(
@@ -60,71 +38,97 @@ def planned(
     `polled` are the meshes whose ranks have just polled each other and will compare plans in any case, even if the
     `graph` could not be read. It is None for a pass inside another.
     """
-    if graph is not None and _is_local(graph):
+    if graph is None:
+        _compared(list(polled or ()), None, polled)
         return UNPLANNED
-    survey = _Survey(graph, is_deferred)
-    meshes = survey.meshes() if graph else list(polled or ())
+    if not graph.has_any(_has_sum):
+        return UNPLANNED
+    numbered = NumberedGraph(graph)
+    key = numbered.form(), is_deferred, receiver is not None
+    plan = plans.get(key)
+    if plan is None or any(hosted(mesh) != ranks for mesh, ranks in plan.hosted.items()):
+        plan = plans.put(key, _Plan(numbered, is_deferred, receiver is not None))
+    agrees_on_sums, agrees_on_overlap = _compared(plan.meshes, plan.checksums, polled)
+    return plan.schedule(numbered.meanings, receiver if agrees_on_overlap else None) if agrees_on_sums else UNPLANNED
+
+
+def _has_sum(meaning: Meaning) -> bool:
+    return isinstance(meaning, Mark) or (type(meaning) is Leaf and bool(meaning.spec.layout.replicated_axes))
+
+
+def _compared(
+    meshes: list[DeviceMesh], checksums: list[int] | None, polled: Collection[DeviceMesh] | None
+) -> tuple[bool, bool]:
+    """Whether all ranks of these meshes have the first of the checksums, and whether they have both."""
     if not meshes:
-        return UNPLANNED
-    chosen = placed_sums(tuple(survey.stops))
-    overlap = _Overlap.of(survey, chosen, is_deferred) if receiver else _Overlap()
+        return False, False
     widest = set(max(meshes, key=DeviceMesh.size).rank_list)
-    is_shared = graph is not None and all(widest.issuperset(mesh.rank_list) for mesh in meshes)  # else not all hear
+    is_shared = all(widest.issuperset(mesh.rank_list) for mesh in meshes)  # else not all hear
     if polled is not None:
         before_gradients([mesh for mesh in meshes if mesh not in polled])
-    own = [_checksum(survey.outline(chosen)), _checksum(overlap.outline)] if is_shared else [-1, -1]
+    own = checksums if checksums and is_shared else [-1, -1]
     groups = sorted({tuple(sorted(mesh.rank_list)) for mesh in meshes})
     rows = [row for ranks in groups for row in share_checksums(ranks, own, _WHY)]
-    if not is_shared or any(row[0] != own[0] for row in rows):
-        return UNPLANNED
-    schedule = Schedule(dict(zip(survey.numbers, chosen)))
-    if receiver and all(row == own for row in rows):
-        schedule.overlap(receiver, overlap.buckets, overlap.weights, overlap.marks)
-    return schedule
+    return own is checksums and all(row[0] == own[0] for row in rows), all(row == own for row in rows)
 
 
-def _is_local(graph: Graph) -> bool:
-    """Whether no node has a sum to place. Finding that out takes a fraction of a survey's time, and stops early."""
-    stack = [node for node, _ in graph.roots]
-    seen = {None, *stack}
-    while stack:
-        node = stack.pop()
-        meaning = graph.meaning(node)
-        if type(meaning) is Mark or (type(meaning) is Leaf and meaning.spec.layout.replicated_axes):
-            return False
-        for each, _ in node.next_functions:
-            if each not in seen:
-                seen.add(each)
-                stack.append(each)
-    return True
+class _Plan:
+    """A schedule for any graph of one form, with places in the graph for its marks, products and leaves."""
+
+    def __init__(self, graph: NumberedGraph, is_deferred: bool, overlaps: bool) -> None:
+        survey = _Survey(graph, is_deferred)
+        self.hosted = {stop.role.mesh: hosted(stop.role.mesh) for stop in survey.stops}
+        self.meshes = survey.meshes()
+        chosen = placed_sums(survey.stops) if self.meshes else []
+        overlap = _Overlap.of(survey, chosen, is_deferred) if overlaps and self.meshes else _Overlap()
+        self.checksums = [_checksum(survey.outline(chosen)), _checksum(overlap.outline)]
+        places = {_key_of(meaning): place for place, meaning in enumerate(graph.meanings)}
+        shards = {id(each.shard): place for place, each in enumerate(graph.meanings) if isinstance(each, Leaf)}
+        self._chosen = [(places[key], axes) for key, axes in zip(survey.numbers, chosen) if axes]
+        self._buckets = [
+            ([places[owner] for owner in each.owners], [shards[key] for key in each.awaited])
+            for each in overlap.buckets
+        ]
+        self._weights = [(places[product], shards[id(leaf.shard)]) for product, leaf in overlap.weights.items()]
+        self._marks = [places[mark] for mark in overlap.marks]
+
+    def schedule(self, meanings: list[Any], receiver: Receiver | None) -> Schedule:
+        schedule = Schedule({_key_of(meanings[place]): axes for place, axes in self._chosen})
+        if receiver is not None:
+            filling = [
+                Bucket([meanings[place].owner for place in owners], {id(meanings[place].shard) for place in awaited})
+                for owners, awaited in self._buckets
+            ]
+            weights = {meanings[product]: meanings[leaf] for product, leaf in self._weights}
+            schedule.overlap(receiver, filling, weights, {meanings[place] for place in self._marks})
+        return schedule
+
+
+def _key_of(meaning: Meaning) -> Hashable:
+    return meaning.owner if isinstance(meaning, Leaf) else meaning
 
 
 def _checksum(value: object) -> int:
     return zlib.crc32(repr(value).encode()) >> 1
 
 
-def _in_order(graph: Graph) -> dict[Node, list[Node]]:
+def _in_order(graph: NumberedGraph) -> dict[int, list[int]]:
     """The nodes that the pass will reach, in its order, each with those that it feeds."""
-    feeds: dict[Node, list[Node]] = {}
-    stack = [node for node, _ in graph.roots]
-    while stack:
-        node = stack.pop()
-        if node not in feeds:
-            feeds[node] = following = graph.fed_by(node)
-            stack += following
-    unfed = Counter(itertools.chain.from_iterable(feeds.values()))
-    ready = sorted((-graph.age(node), id(node), node) for node in feeds if node not in unfed)
+    feeds = [[each for each, _ in edges] for edges in graph.edges]
+    turns = {node: turn for turn, node in enumerate(graph.latest_first)}
+    unfed = Counter(itertools.chain.from_iterable(feeds))
+    ready = [turn for node, turn in turns.items() if node not in unfed]
     order = {}
     while ready:
-        node = heapq.heappop(ready)[2]
+        node = graph.latest_first[heapq.heappop(ready)]
         order[node] = following = feeds[node]
         for each in following:
             unfed[each] -= 1
             if not unfed[each]:
-                heapq.heappush(ready, (-graph.age(each), id(each), each))
+                heapq.heappush(ready, turns[each])
     if graph.wanted is None:
         return order
-    needed: dict[Node, list[Node]] = {}
+    needed: dict[int, list[int]] = {}
     for node, following in reversed(order.items()):
         if (fed := [each for each in following if each in needed]) or node in graph.wanted:
             needed[node] = fed
@@ -142,17 +146,20 @@ class _Tensor:
 class _Copies:
     """The origins of the gradient of each gathered copy, which its node keeps apart from those of its other outputs."""
 
-    def __init__(self, meanings: Mapping[Node, Meaning], order: Mapping[Node, list[Node]], roots: set[Node]) -> None:
-        found = {node: each for node, each in meanings.items() if isinstance(each, Gathered) and node not in roots}
+    def __init__(self, graph: NumberedGraph, order: Mapping[int, list[int]], roots: set[int]) -> None:
+        self._edges = graph.edges
+        found = {
+            node: each for node in order if isinstance(each := graph.meanings[node], Gathered) and node not in roots
+        }
         self.origins = {node: defaultdict[int, frozenset[int]](frozenset) for node in found}  # by output
         self.behind = {each: (found[node], self.origins[node]) for node in found for each in order[node]}
 
-    def feed(self, consumer: Node, node: Node, given: frozenset[int]) -> None:
-        for each, output in consumer.next_functions:
+    def feed(self, consumer: int, node: int, given: frozenset[int]) -> None:
+        for each, output in self._edges[consumer]:
             if each == node:
                 self.origins[node][output] |= given
 
-    def origins_of(self, leaf: Meaning, node: Node) -> frozenset[int]:
+    def origins_of(self, leaf: Meaning, node: int) -> frozenset[int]:
         """What a `node` that lies `behind` some copies passes on to this one's leaf."""
         gathered, origins = self.behind[node]
         output = gathered.outputs.get(id(leaf.shard)) if isinstance(leaf, Leaf) else None
@@ -162,31 +169,29 @@ class _Copies:
 class _Survey:
     """The stops of a pass, and the order of all in it that has a meaning."""
 
-    def __init__(self, graph: Graph | None, is_deferred: bool) -> None:
+    def __init__(self, graph: NumberedGraph, is_deferred: bool) -> None:
         self.stops: list[Stop] = []
         self.numbers: dict[Hashable, int] = {}  # of each stop, by its mark or by the owner of its leaf
         self.events: list[Meaning] = []
         self.weights: dict[Product, Leaf] = {}  # those to which their product alone gives a gradient
         self.tensors: dict[Hashable, _Tensor] = {}
-        if graph is not None:
-            self._follow(graph, _in_order(graph))
+        self._follow(graph, _in_order(graph))
         for owner, tensor in sorted(self.tensors.items(), key=lambda item: item[1].leaves[0].serial):
             leaf = tensor.leaves[0]
             role = buckets.leaf_sum(leaf.spec, leaf.equal)
             is_whole = len(tensor.leaves) == len(hosted(role.mesh))
             self._add(owner, role, tensor.origins if is_whole else _UNKNOWN, True, is_deferred)
 
-    def _follow(self, graph: Graph, order: Mapping[Node, list[Node]]) -> None:
-        origins: dict[Node, frozenset[int]] = {}
+    def _follow(self, graph: NumberedGraph, order: Mapping[int, list[int]]) -> None:
+        origins: dict[int, frozenset[int]] = {}
         seeds: dict[Even | None, frozenset[int]] = {None: _UNKNOWN}
         for node, role in graph.roots:
             if role is not None and role not in seeds:
                 seeds[role] = self._add(role, role, frozenset())
             origins[node] = origins.get(node, frozenset()) | seeds[role]
         is_shared = set(origins)  # the nodes that more than one edge feeds
-        products: dict[Node, Product] = {}  # by their weights' nodes
-        meanings = {node: graph.meaning(node) for node in order}
-        copies = _Copies(meanings, order, is_shared)
+        products: dict[int, Product] = {}  # by their weights' nodes
+        meanings, copies = graph.meanings, _Copies(graph, order, is_shared)
         for node, following in order.items():
             meaning, given = meanings[node], origins[node]
             if isinstance(meaning, Leaf):
@@ -196,7 +201,7 @@ class _Survey:
                 if node in products and node not in is_shared:
                     self.weights[products[node]] = meaning
             elif isinstance(meaning, Product):
-                products[graph.fed_by(node)[1]] = meaning
+                products[graph.edges[node][1][0]] = meaning
             elif isinstance(meaning, Mark):
                 given = self._add(meaning, meaning.role, given) if following else _UNKNOWN
             elif meaning is not Kind.KERNEL:

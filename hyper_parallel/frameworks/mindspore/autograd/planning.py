@@ -15,7 +15,8 @@ from hyper_parallel.frameworks.mindspore.private import GraphNode
 from hyper_parallel.frameworks.mindspore.tensor import FRAMEWORK as xp
 from hyper_parallel.tensor import DTensor, Operand, TensorSpec
 from hyper_parallel.tensor.gradients.buckets import Item, Travelling, spared
-from hyper_parallel.tensor.gradients.planning import Graph, Kind, Meaning, planned
+from hyper_parallel.tensor.gradients.graphs import Graph, Kind, Meaning
+from hyper_parallel.tensor.gradients.planning import planned
 from hyper_parallel.tensor.gradients.roles import even_along_replicas
 from hyper_parallel.tensor.gradients.schedule import UNPLANNED, Leaf, Receiver, current_schedule
 

@@ -1,5 +1,6 @@
-"""The autograd node of a compiled graph, whose inside the plan of a backward pass sees as if it had run eagerly."""
+"""The autograd node of a compiled graph, whose inside the library's readers see as if it had run eagerly."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from hyper_parallel.frameworks.graph import Edge
 from hyper_parallel.frameworks.torch import private
-from hyper_parallel.tensor.gradients.planning import Kind, Node
+from hyper_parallel.tensor.gradients.graphs import Kind, Node
 from hyper_parallel.tensor.gradients.roles import Axes, CompiledMark, Mark
 from hyper_parallel.tensor.gradients.schedule import current_schedule
 
@@ -16,11 +18,11 @@ from hyper_parallel.tensor.gradients.schedule import current_schedule
 class Inner:
     """Stands for a node inside one call of a compiled graph."""
 
-    __slots__ = ("age", "meaning", "next_functions")
+    __slots__ = ("age", "meaning", "next_functions", "traced")
 
-    def __init__(self, meaning: Kind | Mark, age: float) -> None:
-        self.meaning, self.age = meaning, age
-        self.next_functions: list[tuple[Node, int]] = []
+    def __init__(self, meaning: Kind | Mark, traced: Node | None, age: float) -> None:
+        self.meaning, self.traced, self.age = meaning, traced, age
+        self.next_functions: Sequence[Edge] = ()
 
 
 class Interior:
@@ -32,11 +34,12 @@ class Interior:
     def __init__(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], meaning: Callable[[Node], Kind | Mark]
     ) -> None:
-        feeds: dict[Node, list[Node]] = {}
-        stack = [x.grad_fn for x in outputs if x.requires_grad]
+        feeds: dict[Node, list[Edge]] = {}
+        roots = [[(x.grad_fn, x.output_nr)] if x.requires_grad else [] for x in outputs]
+        stack = [edge for edges in roots for edge in edges]
         while stack:
-            if (node := stack.pop()) not in feeds:
-                feeds[node] = [each for each, _ in node.next_functions if each is not None]
+            if (node := stack.pop()[0]) not in feeds:
+                feeds[node] = [edge for edge in node.next_functions if edge[0] is not None]
                 stack += feeds[node]
         places = {id(x): place for place, x in enumerate(inputs)}
         exits = {node: places[id(node.variable)] for node in feeds if hasattr(node, "variable")}
@@ -44,24 +47,28 @@ class Interior:
         stops = [node for node in reversed(oldest_first) if meaning(node) is not Kind.KERNEL]
         self._exits = sorted(exits.values(), reverse=True)
         numbered = [*stops, *sorted(exits, key=exits.__getitem__, reverse=True)]
-        reaches = {node: {number} for number, node in enumerate(numbered, len(outputs))}
-        behind: dict[Node, set[int]] = {}
+        numbers = {node: number for number, node in enumerate(numbered, len(outputs))}
+        behind: dict[Node, set[tuple[int, int]]] = {}
+
+        def reached(edges: list[Edge]) -> set[tuple[int, int]]:
+            return set().union(*({(numbers[to], at)} if to in numbers else behind[to] for to, at in edges))
+
         for node in oldest_first:
-            behind[node] = set().union(*(reaches[each] for each in feeds[node]))
-            reaches.setdefault(node, behind[node])
-        self._meanings = [*[Kind.KERNEL] * len(outputs), *map(meaning, stops), *[Kind.KERNEL] * len(exits)]
-        self._edges = [*(reaches.get(x.grad_fn, set()) for x in outputs), *map(behind.__getitem__, stops)]
-        self.marks = [each for each in self._meanings if isinstance(each, Mark)]
+            behind[node] = reached(feeds[node])
+        kernel = Kind.KERNEL, None
+        self._nodes = [*[kernel] * len(outputs), *((meaning(node), node) for node in stops), *[kernel] * len(exits)]
+        self._edges = list(map(sorted, (*map(reached, roots), *map(behind.__getitem__, stops))))
+        self.marks = [each for each, _ in self._nodes if isinstance(each, Mark)]
 
     def inlined(self, node: Node) -> list[Inner]:
         """The nodes for one call, with marks of their own, since two calls in one pass may sum differently."""
-        age, step, edges = private.age_of(node), 1 / len(self._meanings), node.next_functions
+        age, step, edges = private.age_of(node), 1 / len(self._nodes), node.next_functions
         nodes = [
-            Inner(CompiledMark(each.role) if isinstance(each, Mark) else each, age - number * step)
-            for number, each in enumerate(self._meanings)
+            Inner(CompiledMark(each.role) if isinstance(each, Mark) else each, traced, age - number * step)
+            for number, (each, traced) in enumerate(self._nodes)
         ]
         for inner, following in zip(nodes, self._edges):
-            inner.next_functions = [(nodes[number], 0) for number in following]
+            inner.next_functions = [(nodes[number], output) for number, output in following]
         for inner, place in zip(nodes[len(self._edges) :], self._exits):
             inner.next_functions = [edges[place]]
         return nodes
@@ -116,18 +123,23 @@ _NODE = private.node_class(_Compiled)
 
 
 def _inside(node: Node) -> list[Inner]:
-    node.inner = inner = node.inner or node.graph.interior.inlined(node)
-    return list(inner)
+    inner: list[Inner] = node.inner or node.graph.interior.inlined(node)
+    node.inner = inner
+    return inner
 
 
-def entered(node: Node, output: int) -> Node:
-    """The node that a gradient reaches along this edge."""
-    return _inside(node)[output] if type(node) is _NODE else node
+def entered(node: Node, output: int) -> Edge:
+    """Where a gradient arrives along this edge."""
+    return (_inside(node)[output], 0) if type(node) is _NODE else (node, output)
 
 
-def fed_by(node: Node) -> list[Node]:
-    edges = node.next_functions
-    return [_inside(each)[output] if type(each) is _NODE else each for each, output in edges if each is not None]
+def edges_of(node: Node) -> Sequence[Edge]:
+    """Its `next_functions`, which lead into compiled graphs."""
+    edges: Sequence[Edge] = node.next_functions
+    for each, _ in edges:
+        if type(each) is _NODE:
+            return list(itertools.starmap(entered, edges))
+    return edges
 
 
 def age_of(node: Node) -> float:

@@ -14,11 +14,12 @@ from torch.autograd.graph import GradientEdge, Node
 from hyper_parallel.base import Kernel
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd import accumulators
-from hyper_parallel.frameworks.torch.autograd.compiled_nodes import Inner, age_of, entered, fed_by
+from hyper_parallel.frameworks.torch.autograd.compiled_nodes import Inner, age_of, edges_of, entered
 from hyper_parallel.frameworks.torch.autograd.graph import edge_of
 from hyper_parallel.layout import Layout, acting_rank
 from hyper_parallel.tensor.gradients import borders
-from hyper_parallel.tensor.gradients.planning import Graph, Kind, Meaning, planned
+from hyper_parallel.tensor.gradients.graphs import Graph, Kind, Meaning
+from hyper_parallel.tensor.gradients.planning import planned
 from hyper_parallel.tensor.gradients.roles import Mark, even_along_replicas
 from hyper_parallel.tensor.gradients.schedule import UNPLANNED, Schedule, current_schedule
 
@@ -67,7 +68,8 @@ def _run_planned(
     is_valid = all(getattr(each, "requires_grad", True) for each in (*roots, *inputs))  # or PyTorch will say why not
     can_plan = is_valid and not create_graph and acting_rank.get() is None and not private.is_transforming()
     if can_plan and (any(layout is not None for layout in request.layouts) or _leads_into_a_mesh(roots)):
-        request.schedule = _planned(roots, request.layouts, inputs, accumulate_grad)
+        graph = _graph(roots, request.layouts, inputs, accumulate_grad)
+        request.schedule = _planned(graph, request.layouts, accumulate_grad)
     token = current_schedule.set(request.schedule)
     try:
         results = run(
@@ -82,35 +84,30 @@ def _run_planned(
 
 def _leads_into_a_mesh(roots: Sequence[Tensor | GradientEdge]) -> bool:
     """Whether a pass from plain tensors has anything to plan."""
-    unvisited = [edge_of(root)[0] for root in roots] if borders.has_exits.is_set() else []
-    seen = {None, *unvisited}
-    while unvisited:
-        node = unvisited.pop()
-        if not isinstance(_meaning(False, node), Kind):
-            return True
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                unvisited.append(following)
-    return False
+    if not borders.has_exits.is_set():
+        return False
+    return _graph(roots, [None] * len(roots), (), False).has_any(lambda meaning: not isinstance(meaning, Kind))
 
 
-def _planned(
+def _graph(
     roots: Sequence[Tensor | GradientEdge],
     layouts: Sequence[Layout | None],
     inputs: Sequence[Tensor | GradientEdge],
     accumulates: bool,
-) -> Schedule:
-    graph = Graph(
+) -> Graph:
+    return Graph(
         [
-            (entered(*edge_of(root)), even_along_replicas(layout) if layout else None)
+            (entered(*edge_of(root))[0], even_along_replicas(layout) if layout else None)
             for root, layout in zip(roots, layouts)
         ],
-        {entered(*edge_of(each)) for each in inputs} or None,
+        {entered(*edge_of(each))[0] for each in inputs} or None,
         functools.partial(_meaning, accumulates),
         age_of,
-        fed_by,
+        edges_of,
     )
+
+
+def _planned(graph: Graph, layouts: Sequence[Layout | None], accumulates: bool) -> Schedule:
     polled = [layout.mesh for layout in layouts if layout is not None] if private.current_backward_pass() < 0 else None
     if not accumulates:
         return planned(graph, None, False, polled)

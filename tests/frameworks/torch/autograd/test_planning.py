@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import hyper_parallel as hp
 from hyper_parallel.frameworks.torch.autograd import planning
 from hyper_parallel.layout import current_rank
-from hyper_parallel.tensor.gradients import borders
+from hyper_parallel.tensor.gradients import borders, placement
 from tests.frameworks.torch.autograd.test_gradients import L, randn, whole
 from tests.support.overlap import at_small_scale, without_overlap
 from tests.support.processes import Ranks
@@ -161,6 +161,24 @@ def test_second_derivatives_reach_the_weight_unequal():
         tied(table, inner).backward()
 
     assert large_collectives(penalised) == [("dp", "tp")]  # and the pass after it is spared again
+
+
+@at_small_scale()
+def test_a_plan_serves_only_graphs_of_its_form(monkeypatch):
+    placing = mock.Mock(wraps=placement.placed_sums)
+    monkeypatch.setattr("hyper_parallel.tensor.gradients.planning.placed_sums", placing)
+
+    def crossed(is_late):
+        def program(table, inner):
+            first, second = table.sin(), table.cos().detach()
+            early, late = (second, first) if is_late else (first, second)
+            ((early @ inner).sum() + late.sum()).backward()
+
+        return program
+
+    for program in (lambda table, inner: tied(table, inner).backward(), crossed(True), crossed(False)):
+        assert large_collectives(program) == large_collectives(program)
+    assert placing.call_count == 3
 
 
 @at_small_scale()
