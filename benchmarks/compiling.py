@@ -55,17 +55,6 @@ def stepper(model: LlamaForCausalLM) -> Callable[[], torch.Tensor]:
     return step
 
 
-def static_cache(split: bool) -> StaticCache:
-    cache = StaticCache(CONFIG, PROMPT + TOKENS)
-    if split:
-        cache.early_initialization(1, CONFIG.num_key_value_heads, CONFIG.head_dim, torch.float32, torch.device("cpu"))
-        for layer in cache.layers:
-            layer.keys, layer.values = (
-                hp.distribute_tensor(x, MESHES[0], [hp.Shard(1)]) for x in (layer.keys, layer.values)
-            )
-    return cache
-
-
 def next_token(model: LlamaForCausalLM, ids: torch.Tensor, cache: Any) -> torch.Tensor:
     return model(ids, past_key_values=cache).logits[0, -1].argmax()
 
@@ -114,13 +103,14 @@ def training(model: LlamaForCausalLM) -> Iterator[Result]:
 def decoding(model: LlamaForCausalLM) -> Iterator[Result]:
     """DTensor gets the cache with which it is faster."""
     theirs, dynamic = functools.partial(next_token, with_dtensor(model)), functools.partial(DynamicCache, config=CONFIG)
+    static = functools.partial(StaticCache, CONFIG, PROMPT + TOKENS)
     calls = {
         "DTensor": functools.partial(generate, theirs, dynamic),
-        "static DTensor": functools.partial(generate, theirs, functools.partial(static_cache, False)),
+        "static DTensor": functools.partial(generate, theirs, static),
     }
     for engine in ENGINES:
         ours = hp.compile(functools.partial(next_token, with_ours(model)))
-        calls[engine] = functools.partial(generate, ours, functools.partial(static_cache, True))
+        calls[engine] = functools.partial(generate, ours, static)
     recordings = {engine: recording_time(calls[engine], engine) for engine in ENGINES}
     check_agreement(calls, generate(functools.partial(next_token, model), dynamic), 0)
     timings = race(calls, 7, 1, warm_up=0)

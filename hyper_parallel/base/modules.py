@@ -41,6 +41,11 @@ def in_current_scopes(function: Callable[..., Any]) -> Callable[..., Any]:
     return call if needed else function
 
 
+def takes_any_tensors(hooks: SavingHooks | None) -> bool:
+    """Whether these are known not to care which tensors are saved. Those of a checkpoint match two runs by that."""
+    return hooks is None or getattr(getattr(hooks[0], "__self__", None), "takes_any_tensors", False)
+
+
 class CastObserver(Protocol):
     """Hears of the plain tensors that are copied into another type, and of writes that no version counter may show."""
 

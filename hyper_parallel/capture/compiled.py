@@ -23,9 +23,10 @@ from hyper_parallel.capture.state import Arguments, Unrecordable, Wrapper
 from hyper_parallel.capture.tape import Tape
 from hyper_parallel.dispatch import Args, Kwargs, registry
 from hyper_parallel.launch.world import current_transport
-from hyper_parallel.layout import acting_rank
+from hyper_parallel.layout import Stage, acting_rank
 from hyper_parallel.tensor import DTensor
 from hyper_parallel.tensor.moves.ballot import Ballots
+from hyper_parallel.tensor.stages import running
 
 BACKENDS = ("eager", "inductor")
 MOST_RECORDINGS = 16  # of one function, and of ways on from one of those
@@ -124,11 +125,13 @@ class Cache:
     def _look_up(self, function: Kernel, args: Args, kwargs: Kwargs) -> tuple[Inputs, _Entry] | None:
         """None if the call is to run eagerly."""
         frontend = self._frontend = self._frontend or self._find_frontend(function, args, kwargs)
-        if not frontend.can_record():
+        if not frontend.can_record() or running.turn is not None:
             return None
         inputs, key = self._inputs(frontend, function, args, kwargs)
-        self._refusals = 0
         entry, last, self._last_key = self._entries.pop(key, None), self._last_key, key
+        if entry is None and any(map(_is_on_stage, (*inputs.given.leaves, *inputs.state.leaves))):
+            raise Unrecordable("uses a tensor on a stage of a pipeline")
+        self._refusals = 0
         self._misses = 0 if entry else self._misses + 1
         is_impatient = self._misses > PATIENCE
         if is_impatient and last is not None:
@@ -224,6 +227,10 @@ class Cache:
                 "Its results are right. To have it replayed, pass what changes as a tensor, or move it out of the step."
             )
             warnings.warn(f"The compiled {self.name} {problem}. {remedy}", CompileWarning, user_frame()[1])
+
+
+def _is_on_stage(x: object) -> bool:
+    return isinstance(x, DTensor) and isinstance(x.spec.layout.mesh, Stage)
 
 
 def _run_in(cache: Cache, replays: bool, function: Kernel, /, *args: Any, **kwargs: Any) -> Any:

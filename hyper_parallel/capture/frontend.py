@@ -64,9 +64,13 @@ class Frontend(abc.ABC):
         That is at least the state of the framework's generators, both its own and those in `reachable`.
         """
 
+    @abc.abstractmethod
     def is_tracked(self, description: Any) -> bool:
         """Whether autograd may have recorded how a tensor with this description was made."""
-        return True
+
+    @abc.abstractmethod
+    def detached(self, x: Array) -> Array:
+        """The memory of a plain tensor, whose use autograd does not record."""
 
     def can_record(self) -> bool:
         """False under a transform of the framework's, where a compiled function just runs."""

@@ -11,13 +11,13 @@ from hyper_parallel.capture.modes import current_modes
 from hyper_parallel.capture.registers import Registers
 from hyper_parallel.capture.state import Unrecordable, Walk
 from hyper_parallel.capture.tape import Compute, Glue, Move, Node, needed
-from hyper_parallel.capture.templates import Template, Templating, Value
+from hyper_parallel.capture.templates import Template, Templating, Value, values_in
 from hyper_parallel.dispatch import Args, Kwargs
 from hyper_parallel.dispatch.executor import Executable
-from hyper_parallel.tensor import DTensor, Storage, is_copy, is_dtensor
+from hyper_parallel.tensor import DTensor, Storage, is_copy, is_dtensor, note_plain
 from hyper_parallel.tensor.dtensor import remembered_shards, replicated_shards
 
-_REPLICATED = inspect.unwrap(replicated_shards)
+_REPLICATED, _NOTE = inspect.unwrap(replicated_shards), inspect.unwrap(note_plain)
 
 
 class Lowering:
@@ -131,11 +131,11 @@ class Lowering:
 
     def _is_new(self, node: Node) -> bool:
         """False for a plain tensor's second entry to a mesh, if that only has the ranks compare the same values."""
-        if node.function is not _REPLICATED or any(node.sets()):
+        if node.function not in (_REPLICATED, _NOTE) or any(node.sets()):
             return True
-        xp, value, layout = node.args[:3]
-        x = next(array for array, each in self._values.values() if each is value)
-        entry, entered = (value, xp.version(x), layout, *node.kwargs.values()), self._registers.entered
+        plain, where = list(values_in(node.args)), node.args[2 if node.function is _REPLICATED else 0]
+        versions = [self._frontend.xp.version(array) for array, each in self._values.values() if each in plain]
+        entry, entered = (*plain, *versions, where, *node.kwargs.values()), self._registers.entered
         is_new = entry not in entered
         entered.add(entry)
         return is_new

@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hyper_parallel.base import Array, DType, Framework
+from hyper_parallel.base import Array, DType
+from hyper_parallel.capture.frontend import Frontend
 from hyper_parallel.capture.tape import Compute, Node, needed
 from hyper_parallel.capture.templates import Value
 from hyper_parallel.layout import count
@@ -56,7 +57,7 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Transfer(Node):
-    """One collective. Its first argument is the framework."""
+    """One collective. Its first argument is the frontend."""
 
     loads: tuple[Load, ...] = ()
 
@@ -73,24 +74,28 @@ class Wait(Transfer):
     """Ends one, and sets its results. Its only argument is the handle."""
 
 
-def transfer(xp: Framework, loads: Sequence[Load], like: Node) -> Transfer:
+def transfer(frontend: Frontend, loads: Sequence[Load], like: Node) -> Transfer:
     """The node that carries these loads, in the modes and at the site of another."""
     why = loads[0].why
     if len(loads) > 1:
         why = why._replace(reason=f"{why.reason} (merged with the next {len(loads) - 1})")
-    args, results = (xp, [(load.shards, load.plan) for load in loads], why), [load.results for load in loads]
+    args, results = (frontend, [(load.shards, load.plan) for load in loads], why), [load.results for load in loads]
     return Transfer(_carried, args, {}, results, like.modes, like.site, loads=tuple(loads))
 
 
-def _carried(xp: Framework, moves: list[tuple[list[Array], Plan]], why: Why) -> list[list[Array]]:
-    moves = [(list(map(xp.untracked, shards)), plan) for shards, plan in moves]
+def _carried(frontend: Frontend, moves: list[tuple[list[Array], Plan]], why: Why) -> list[list[Array]]:
+    moves = [(list(map(frontend.detached, shards)), plan) for shards, plan in moves]
     if len(moves) == 1:
-        return [move(xp, *moves[0], why)]
-    return (sum_together if moves[0][1].steps[0].reduction else move_together)(xp, moves, why)
+        return [move(frontend.xp, *moves[0], why)]
+    return (sum_together if moves[0][1].steps[0].reduction else move_together)(frontend.xp, moves, why)
 
 
-def _copied(xp: Framework, shards: list[Array]) -> list[Array]:
-    return [xp.clone(xp.untracked(shard)) for shard in shards]
+def _started(frontend: Frontend, shards: list[Array], plan: Plan, why: Why) -> Handle[list[Array]]:
+    return start_move(frontend.xp, list(map(frontend.detached, shards)), plan, why)
+
+
+def _copied(frontend: Frontend, shards: list[Array]) -> list[Array]:
+    return [frontend.xp.clone(frontend.detached(shard)) for shard in shards]
 
 
 def without_unused(nodes: Sequence[Node], wanted: Iterable[Value]) -> list[Node]:
@@ -175,7 +180,7 @@ def _waiting_late(nodes: Sequence[Node], whole: dict[Node, Transfer]) -> list[No
         if isinstance(node, Transfer) and SMALL_BYTES < size <= MOST_TRAVELLING_BYTES:
             [load], handle = node.loads, Value()
             args = node.args[0], load.shards, load.plan, load.why
-            start = Start(start_move, args, {}, handle, node.modes, node.site, loads=node.loads)
+            start = Start(_started, args, {}, handle, node.modes, node.site, loads=node.loads)
             waits.append(Wait(Handle.wait, (handle,), {}, load.results, node.modes, loads=node.loads))
             whole[start], node = node, start
         scheduled.append(node)

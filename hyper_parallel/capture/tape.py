@@ -52,7 +52,7 @@ class Compute(Node):
 class Move(Node):
     """A `primitive` on lists of hosted shards, differentiable and perhaps collective.
 
-    Its function is the `__wrapped__` of `move`, `replicated_shards`, `move_across` or `with_early_sum`.
+    Its function is the `__wrapped__` of `move`, `replicated_shards`, `note_plain`, `move_across` or `with_early_sum`.
     """
 
 

@@ -87,7 +87,7 @@ def _with_transfers(run: Run) -> list[Node]:
         like, is_tracked = frontend.stand_in(shards[0].description), frontend.is_tracked(node.results[0].description)
         results = [Value() for _ in node.results] if is_tracked else node.results
         load, number = Load(number, shards, results, plan, why, xp.dtype(like), xp.accelerator(like)), number + 1
-        nodes.append(passes.transfer(xp, [load], node))
+        nodes.append(passes.transfer(frontend, [load], node))
         if is_tracked:
             nodes.append(Move(attached, (xp, shards, results, plan, why), {}, node.results, node.modes, node.site))
     return nodes

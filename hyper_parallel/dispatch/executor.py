@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, Kernel, framework_of, tree
 from hyper_parallel.base.ledger import count_op, ledgers
+from hyper_parallel.base.recording import listener, under_way
 from hyper_parallel.dispatch.describe import is_tensor
 from hyper_parallel.dispatch.results import Fit, Results
 from hyper_parallel.dispatch.write import after_write, assign, before_write
@@ -272,5 +273,8 @@ def on_shards(name: str, kernel: Kernel, args: Sequence[Any], outputs: Sequence[
 
 
 def run_once(decision: Decision, args: Args, kwargs: Kwargs) -> Any:
-    """Run a decision that is not worth caching."""
-    return Executable(decision, args, kwargs).run(args, kwargs)
+    """Run a decision that is not worth caching. A recording keeps its kernels if they are trusted."""
+    executable = Executable(decision, args, kwargs)
+    if under_way and decision.is_trusted and (recorder := listener.get()) is not None and recorder.is_inside_call:
+        return recorder.execute(executable, decision.kernels[0], args, kwargs)
+    return executable.run(args, kwargs)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hyper_parallel as hp
-from hyper_parallel.base import dtype_named, framework_named
+from hyper_parallel.base import dtype_named
 from hyper_parallel.capture import Compute, Value, passes
 from hyper_parallel.capture.passes import Load, Start, Transfer, Wait
 from hyper_parallel.launch.world import current_transport
@@ -34,7 +34,7 @@ def nodes_of(program):
         plan = plan_move(LINE("tp").with_shape(whole.shape) if verb == "gather" else terms, whole)
         dtype = dtype_named("int32" if verb == "count" else "float32")
         load = Load(number, reads, [result], plan, Why("test", ""), dtype, None)
-        nodes.append(passes.transfer(framework_named("numpy"), [load], Compute(np.add)))
+        nodes.append(passes.transfer(None, [load], Compute(np.add)))
     return nodes, values
 
 

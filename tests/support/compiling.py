@@ -64,7 +64,8 @@ def without_code_generation():
     """The backend "inductor" runs its graphs as they are, however small. Yields the list of them."""
     graphs = []
     with (
-        mock.patch.object(private, "compile_graph", lambda graph, _: graphs.append(graph) or graph),
+        mock.patch.object(private, "compile_graph", lambda graph, _: graphs.append(graph) or graph.forward),
+        mock.patch("hyper_parallel.frameworks.torch.inductor.graphs.ALLOWANCE", 30),
         mock.patch.object(private, "has_cpp_compiler", lambda: True),
         mock.patch("hyper_parallel.frameworks.torch.inductor.regions.FEWEST_KERNELS", 1),
     ):

@@ -21,7 +21,8 @@ from hyper_parallel.base.callers import InheritedVar
 from hyper_parallel.base.recording import Kind, listener, not_replayable, recorded, under_way
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.capture import Frontend, Mode, Recorder
-from hyper_parallel.capture.state import add_constant_types
+from hyper_parallel.capture.state import add_constant_types, is_library
+from hyper_parallel.capture.windows import with_fewer_waits
 from hyper_parallel.frameworks.mindspore import host, private, watching
 from hyper_parallel.frameworks.mindspore.autograd.gradients import is_higher_order
 from hyper_parallel.frameworks.mindspore.call_kinds import UNRECORDED, kind_of
@@ -59,13 +60,13 @@ _OPAQUE: dict[type, tuple[str, ...]] = {  # and the methods that are call-outs, 
     optim.lr_scheduler.LRScheduler: ("step", "get_last_lr"),
     amp.LossScaler: ("scale", "unscale", "adjust"),
 }
-_CALLING_BACK = (
-    *("optimizer step", "experimental optimizer step", "cell backward hook", "overflow status", "all finite"),
-    *("sync batch norm", "mint sync batch norm"),
-)
+_CALLING_BACK = ("cell backward hook", "overflow status", "all finite", "sync batch norm", "mint sync batch norm")
 
 _casting: ContextVar[object] = ContextVar("casting", default=None)
 """What the innermost running Cell that `to_float` was called on casts to."""
+
+_is_updating = ContextVar("is_updating", default=False)
+"""Whether an optimizer that is compiled on its own is running."""
 
 
 def _recorder() -> Any:
@@ -162,7 +163,23 @@ def _loss(original: Original, /, *args: Any, **kwargs: Any) -> Tree:
 
 
 def _jit_call(original: Original, executor: private.JitExecutor, /, *args: Any, **kwargs: Any) -> Tree:
+    if _is_updating.get() and holds_dtensor(args):  # so it runs uncompiled
+        return original(executor, *args, **kwargs)
     return _as(Kind.CALLS_BACK, functools.partial(original, executor), *args, **kwargs)
+
+
+def _optimizer_step(original: Original, optimizer: nn.Cell, /, *args: Any, **kwargs: Any) -> Tree:
+    """MindSpore's own optimizers keep all that changes in tensors, so their steps are compiled on their own."""
+    if _recorder() is None or _is_updating.get():
+        return original(optimizer, *args, **kwargs)
+    if is_library(type(optimizer).__module__) and holds_dtensor(args):
+        return _as(Kind.WRAPS, _call_method, functools.partial(_update, optimizer), "__call__", *args, **kwargs)
+    return _calling_back(original, optimizer, *args, **kwargs)
+
+
+def _update(optimizer: nn.Cell, /, *args: Any, **kwargs: Any) -> Tree:
+    with _setting(_is_updating, True):
+        return optimizer(*args, **kwargs)
 
 
 def _gradient_function(original: Original, op: private.GradOp, fn: Kernel, *settings: Any, **named: Any) -> Kernel:
@@ -213,7 +230,7 @@ class MindSporeFrontend(Frontend):
     )
 
     def __init__(self) -> None:
-        self.backends, self._is_watching = {"eager": []}, False
+        self.backends, self._is_watching = {"eager": (with_fewer_waits,)}, False
 
     @contextlib.contextmanager
     def watching(self, recorder: Recorder) -> Iterator[None]:
@@ -234,6 +251,12 @@ class MindSporeFrontend(Frontend):
         shape, dtype, *_ = description
         return Tensor.from_numpy(np.empty(shape, host.value_type(dtype)))
 
+    def is_tracked(self, description: Any) -> bool:
+        return bool(description[3])
+
+    def detached(self, x: Array) -> Array:
+        return x.data if private.is_tracked(x) else x
+
     def settings(self) -> Hashable:
         return private.is_in_forward(), private.is_nested(), is_higher_order.get(), _casting.get()
 
@@ -247,6 +270,8 @@ class MindSporeFrontend(Frontend):
 
 for _seam in _CALLING_BACK:
     private.around(_seam, _calling_back)
+for _seam in ("optimizer step", "experimental optimizer step"):
+    private.around(_seam, _optimizer_step)
 for _seam in (*private.LOSSES, "get_loss"):
     private.around(_seam, _loss)
 for _seam in ("grad", "grad operation"):

@@ -246,6 +246,9 @@ class MindSporePrimitives(Framework):
         return ops.cast(self.keep(total != 0, self.keep(total != 0, total, 1) ** (1 / order), 0), x.dtype)
 
     def divide(self, x: Array, divisor: int) -> Array:
+        if x.dtype in (ms.float32, ms.float64) and _is_buffer(x):
+            values = self.to_numpy(x)
+            return Tensor.from_numpy(np.asarray(values / values.dtype.type(divisor), order="C"))
         return ops.div(x, self.full((), divisor, x)) if x.size else self.empty_result(x.shape, x)
 
     def take_rows(self, x: Array, positions: Array) -> Array:

@@ -13,6 +13,7 @@ from hyper_parallel.frameworks.torch.flex import intercept_flex_attention
 from hyper_parallel.frameworks.torch.matrix_optimizers import intercept_matrix_optimizers
 from hyper_parallel.frameworks.torch.methods import add_direct_methods
 from hyper_parallel.frameworks.torch.pretrained import intercept_pretrained_models
+from hyper_parallel.frameworks.torch.pretrained_caches import intercept_pretrained_caches
 from hyper_parallel.frameworks.torch.pretrained_masks import intercept_pretrained_masks
 from hyper_parallel.frameworks.torch.private import is_profiling
 from hyper_parallel.frameworks.torch.swapping import intercept_swaps
@@ -29,6 +30,7 @@ intercept_functions()
 intercept_sync_batch_norm()
 intercept_pretrained_models()
 intercept_pretrained_masks()
+intercept_pretrained_caches()
 intercept_flex_attention()
 intercept_swaps()
 intercept_matrix_optimizers()

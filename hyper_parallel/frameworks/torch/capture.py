@@ -199,6 +199,9 @@ class TorchFrontend(Frontend):
     def is_tracked(self, description: Any) -> bool:
         return bool(description[-1])
 
+    def detached(self, x: Array) -> Array:
+        return self.xp.untracked(x)
+
     def settings(self) -> Hashable:
         modes = [getattr(mode, "device", type(mode)) for mode in _other_modes()] if private.is_mode_active() else ()
         return torch.get_default_dtype(), private.attention_kernels(), *modes

@@ -130,7 +130,7 @@ class _ListCall:
         kernels, outputs = [self.func] * max(len(hosted(mesh)), 1), [] if self.writes else list(layouts.values())
         # Fused kernels ignore strides.
         decision = Decision(self.why, mesh, inputs, outputs, kernels, self.writes, needs_dense_moves=True)
-        return run_once(decision, args, kwargs)
+        return run_once(decision._replace(is_trusted=bool(self.writes)), args, kwargs)
 
 
 def _shape(x: Operand) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from hyper_parallel.base import Array, DType, Framework
-from hyper_parallel.base.modules import Modules
+from hyper_parallel.base.modules import Modules, takes_any_tensors
 from hyper_parallel.tensor import is_dtensor
 from hyper_parallel.training.fully_shard.bundles import Shards
 from hyper_parallel.training.fully_shard.gathering import Gathering, Regathered
@@ -71,6 +71,7 @@ class Saver:
 
     def __init__(self, modules: Modules, xp: Framework) -> None:
         self._modules, self._xp, self._outer = modules, xp, modules.saving_hooks()
+        self.takes_any_tensors = takes_any_tensors(self._outer)
         # These three are filled only while the layer runs.
         self._watched: dict[int, _Watched] = {}  # by the address of the storage
         self._shards: dict[_Place, Array] = {}

@@ -7,6 +7,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.base import is_array, tree
+from tests.support.compiling import rewriting
 from tests.support.frameworks import floats, integers, mint, ms, nn, ops
 
 PLAN = {"0": hp.ColumnParallel("tp"), "3": hp.RowParallel("tp")}
@@ -130,6 +131,38 @@ def test_training_steps(layout, trainer, shard):
         return trainer(model, nn.MSELoss()), model.trainable_params()
 
     assert_replays(make, batches(layout, 5))
+
+
+def test_an_optimizer_is_replayed_and_follows_its_settings(layout, monkeypatch):
+    def run(compile_):
+        weights = network(layout).trainable_params()
+        optimizer, gradients = nn.AdamWeightDecay(weights, 0.1), tuple(weight * 2 for weight in weights)
+        step = compile_(lambda gradients: optimizer(gradients))
+        for _ in range(3):
+            step(gradients)
+        ops.assign(optimizer.learning_rate, ms.Tensor(0.5))
+        with monkeypatch.context() as patch:
+            if compile_ is hp.compile:
+                patch.setattr("hyper_parallel.dispatch.executor.Executable.run", None)
+            step(gradients)
+        optimizer.beta1 = ms.Tensor([0.1])
+        optimizer.optim_filter = (False, *optimizer.optim_filter[1:])
+        step(gradients)
+        return values(weights)
+
+    assert run(hp.compile) == run(lambda step: step)
+
+
+@pytest.mark.parametrize("small_bytes", [0, 1000])
+def test_collectives_are_merged_and_overlapped(layout, small_bytes):
+    def run(compile_):
+        gather = compile_(lambda x, y: [each.redistribute(layout(None, None)).tanh() for each in (x, y.exp(), x, y)])
+        step = hp.value_and_grad(lambda x, y: ops.stack(gather(x, y)).square().sum(), grad_position=(0, 1))
+        return outcomes(step, batches(layout, 3), ())[0][-1]
+
+    with rewriting(small_bytes):
+        (found, records), (expected, eager_records) = run(hp.compile), run(lambda step: step)
+    assert found == expected and len(eager_records) - len(records) == (3 if small_bytes else 1)
 
 
 def written(x, plain):

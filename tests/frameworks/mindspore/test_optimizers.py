@@ -93,6 +93,16 @@ def test_steps_match_one_device_and_move_nothing(name):
             assert x.layout == LAYOUTS[owner].with_shape(SHAPES[owner]), key
 
 
+@pytest.mark.filterwarnings("error::hyper_parallel.CompileWarning")
+@pytest.mark.parametrize("name", [*MAIN, *OTHERS] if EXHAUSTIVE else ["Adam", "optim.AdamW"])
+def test_a_compiled_step_matches_an_eager_one(name):
+    make, steps = (MAIN | OTHERS)[name], range(14 if EXHAUSTIVE else 5)
+    optimizer = make(parameters(LAYOUTS))
+    step = trained(hp.compile(lambda gradients: optimizer(gradients)), LAYOUTS, steps)
+    assert_same_state(optimizer, trained(make(parameters(LAYOUTS)), LAYOUTS, steps))
+    assert step.compile_statistics.replayed == len(steps) - 1
+
+
 @pytest.mark.parametrize("name", NOT_ELEMENTWISE)
 def test_other_optimizers_match_one_device_or_fail_as_it_does(name):
     def outcome(layouts):

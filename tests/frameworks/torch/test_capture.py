@@ -5,21 +5,34 @@ import functools
 import pickle
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
 import hyper_parallel as hp
 from hyper_parallel.capture import CallOut
 from hyper_parallel.capture.compiled import Statistics
-from tests.support.compiling import LAYOUT, assert_identical, compare, seen, spread
+from tests.support.compiling import LAYOUT, assert_identical, compare, seen, spread, without_code_generation
 from tests.support.processes import Ranks
+from tests.support.sweeps import EXHAUSTIVE
 
 MESH, MPI = LAYOUT.mesh, Ranks(4, "mpiexec")
 PLAN = {"*.up": hp.ColumnParallel("tp"), "*.down": hp.RowParallel("tp")}
+
+
+@pytest.fixture(params=["eager", "inductor"] if EXHAUSTIVE else ["eager"])
+def check(request):
+    """`compare` for each backend."""
+    if request.param == "eager":
+        yield compare
+    else:
+        with without_code_generation():
+            yield functools.partial(compare, backend="inductor", tolerance=1e-5)
 
 
 class Block(nn.Module):
@@ -84,11 +97,11 @@ SHARDINGS = {
 
 
 @pytest.mark.parametrize("sharding", SHARDINGS)
-def test_a_whole_training_step(sharding):
+def test_a_whole_training_step(check, sharding):
     def program(compile_):
         return trained(compile_, SHARDINGS[sharding](), autocast=sharding in ("tensor-parallel", "all"))
 
-    assert compare(program, places=sharding == "tensor-parallel") == Statistics(replayed=1, recorded=2)
+    assert check(program, places=sharding == "tensor-parallel") == Statistics(replayed=1, recorded=2)
 
 
 @MPI.test
@@ -105,7 +118,7 @@ def test_a_replay_still_checks_plain_operands():
 
 
 @pytest.mark.parametrize("sharding", ["tensor-parallel", "fully sharded"])
-def test_a_model_is_differentiated_later(sharding):
+def test_a_model_is_differentiated_later(check, sharding):
     def program(compile_):
         model = compile_(SHARDINGS[sharding]())
         for _ in range(2):
@@ -113,7 +126,7 @@ def test_a_model_is_differentiated_later(sharding):
             (first * second).sum().backward()
             yield first, second, {name: p.grad for name, p in model.named_parameters()}
 
-    assert compare(program, places=False) == Statistics(replayed=3, recorded=1)
+    assert check(program, places=False) == Statistics(replayed=3, recorded=1)
 
 
 def test_a_replay_dispatches_nothing_and_frees_as_it_goes(monkeypatch):
@@ -210,7 +223,7 @@ CALLS = {
 
 @pytest.mark.filterwarnings("ignore::hyper_parallel.FallbackWarning")
 @pytest.mark.parametrize("call", CALLS)
-def test_calls_that_are_made_eagerly(call):
+def test_calls_that_are_made_eagerly(check, call):
     def program(compile_):
         step = compile_(CALLS[call])
         for _ in range(3):
@@ -218,7 +231,7 @@ def test_calls_that_are_made_eagerly(call):
             y = step(x, torch.randint(1200, (40,)))
             yield y, torch.autograd.grad(y.square().sum(), x)
 
-    assert compare(program, places=call not in ("function", "hooks")).replayed == 2
+    assert check(program, places=call not in ("function", "hooks")).replayed == 2
 
 
 def llama():
@@ -227,7 +240,7 @@ def llama():
 
 
 @pytest.mark.parametrize("fully", [False, True], ids=["tensor-parallel", "fully sharded"])
-def test_transformers_checks_its_masks(fully):
+def test_transformers_checks_its_masks(check, fully):
     def program(compile_):
         model = llama()
         model = hp.shard_module(model, MESH, hp.hf.plan(model, tp="tp"))
@@ -239,14 +252,92 @@ def test_transformers_checks_its_masks(fully):
             output.loss.backward()
             yield output.logits, output["past_key_values"].layers[0].keys, model.lm_head.weight.grad
 
-    assert compare(program, places=not fully).replayed >= 2
+    assert check(program, places=not fully).replayed >= 2
 
 
-def test_decoding_with_a_static_cache():
+def test_decoding_with_a_static_cache(check):
     def program(compile_):
         model = llama().eval()
         model = compile_(hp.shard_module(model, MESH, hp.hf.plan(model, tp="tp")))
         options = {"max_new_tokens": 6, "min_new_tokens": 6, "cache_implementation": "static", "do_sample": True}
         yield model.generate(torch.randint(31, (2, 3)), **options)
 
-    assert compare(program) == Statistics(replayed=4, recorded=2)
+    assert check(program) == Statistics(replayed=4, recorded=2)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_static_cache_is_split_as_its_keys_are(window, is_early):
+    def written(place):
+        layer = StaticLayer(7) if window is None else StaticSlidingWindowLayer(7, window)
+        if is_early:
+            layer.lazy_initialization(*[torch.empty(3, 5, 0, 2)] * 2)
+        return [[x.clone() for x in layer.update(place(new), place(-new))] for new in states.split([3, 1, 1, 2], 2)]
+
+    states, heads = torch.randn(3, 5, 7, 2), LAYOUT("dp", "tp", None, None)
+    with hp.trace() as trace:
+        found = written(lambda x: hp.distribute_tensor(x, heads))
+    assert not trace.collectives and all(x.placements == heads.placements for pair in found for x in pair)
+    assert_identical([[x.full_tensor() for x in pair] for pair in found], written(lambda x: x))
+
+
+def test_list_ops_are_replayed_with_no_dispatch():
+    def program(compile_):
+        averages, rate = [spread(5, 4), spread(3, layout=("dp",))], torch.tensor(0.5)
+        program.step = compile_(lambda xs: (torch._foreach_mul_(averages, rate), torch._foreach_add_(averages, xs)))
+        for _ in range(3):
+            rate.mul_(0.5)
+            yield program.step([spread(5, 4, layout=("tp", None)), torch.randn(3)]), averages
+
+    assert compare(program).replayed == 2
+    assert not any(isinstance(node, CallOut) for node in program.step.cache.recordings[0].tape.nodes)
+
+
+def test_attention_round_a_ring(check):
+    def program(compile_):
+        step = compile_(lambda x: functional.scaled_dot_product_attention(x * 2, x, x.sin(), is_causal=True).exp())
+        for _ in range(2):
+            x = spread(1, 1, 9, 2, layout=(None, None, ("dp", "tp"), None)).requires_grad_()
+            yield (y := step(x)), torch.autograd.grad(y.sum(), x)
+
+    assert check(program).replayed == 1
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_a_pipeline_runs_eagerly_and_says_so(whole_step):
+    def program(compile_):
+        model = hp.pipeline(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), MESH, "dp")
+        square = compile_(lambda x: x * x)
+        forward = model if whole_step else compile_(model)
+
+        def step(x):
+            return hp.pipeline_step(lambda part: square(forward(part)).sum(), x, micro_batches=2)
+
+        step = compile_(step) if whole_step else step
+        for _ in range(2):
+            yield step(torch.randn(4, 4)), forward(torch.randn(2, 4)), [p.grad for p in model.parameters()]
+
+    assert compare(program, warns="stage of a pipeline", places=False).replayed == 0
+
+
+ARRAY = np.arange(4, dtype=np.float32)
+FROM_NUMPY = {
+    "global": lambda x, given: x * torch.tensor(ARRAY),
+    "argument": lambda x, given: x * torch.tensor(given),
+    "made": lambda x, given: x * torch.tensor(np.linspace(0, 1, 4), dtype=x.dtype).exp(),
+    "derived": lambda x, given: x * torch.tensor(given[::-1] * 2) + torch.as_tensor(given[1:2]),
+    "scalars": lambda x, given: x * torch.tensor([given[0], given[1], 1, 2]) * torch.tensor(given[3]),
+    "subscript": lambda x, given: x[np.array([2, 0])] * torch.ones(4)[np.argsort(given)],
+    "returned": lambda x, given: torch.tensor(np.ones((2, 2))),
+}
+
+
+@pytest.mark.parametrize("name", FROM_NUMPY)
+def test_tensors_from_arrays(check, name):
+    def program(compile_):
+        step = compile_(FROM_NUMPY[name])
+        for shift in (0, 0, 0, 1):
+            yield (y := step(spread(3, 4), ARRAY + shift))
+            y.add_(1)
+
+    assert check(program).replayed == 2

@@ -91,6 +91,36 @@ def test_on_processes():
 
 
 @MPI.test
+def test_ranks_plan_alike_where_all_that_has_a_sum_is_inside_a_graph():
+    """No leaf is replicated, or none is distributed. In the third call the first rank records."""
+
+    def program(compile_):
+        for make in (lambda: spread(4, 4), lambda: torch.ones(4, 4)):
+            step, other = compile_(lambda x, y, _: (x * y).sum(1).exp().full_tensor().sum()), spread(4, 4)
+            for call in range(3):
+                x = make().requires_grad_()
+                yield torch.autograd.grad(step(x, other, call == 2 and not hp.current_rank()), x)
+
+    with without_code_generation():
+        check(program)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_from_local_sees_the_history_of_replicas_through_a_graph(graphs, is_shared):
+    def step(leaves):
+        return hp.DTensor.from_local([x.exp() for x in leaves], LAYOUT(None))
+
+    def program(compile_):
+        compiled = compile_(step)
+        for _ in range(2):
+            leaves = [torch.ones(3, requires_grad=True) for _ in range(4)]
+            leaves = leaves[:1] * 4 if is_shared else leaves
+            yield torch.autograd.grad(compiled(leaves).sum(), leaves)
+
+    assert check(program).replayed == 1 and graphs
+
+
+@MPI.test
 def test_a_graph_still_checks_plain_operands():
     step, x = hp.compile(lambda x, plain: (x * plain.neg()).sum().exp(), "inductor"), spread(4, 4)
     with without_code_generation(), pytest.raises(hp.CollectiveError, match="differs"):
@@ -107,7 +137,7 @@ def test_a_rank_that_has_compiled_waits_for_a_slower_one():
 
     def slowly(graph, _):
         time.sleep(0 if hp.current_rank() else 1.5)  # the watchdog looks once a second
-        return graph
+        return graph.forward
 
     with without_code_generation(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(private, "compile_graph", slowly)

@@ -3,6 +3,7 @@
 Fused kernels that are not elementwise, like Lamb's, must not be listed.
 """
 
+import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,9 +50,14 @@ def _adapt_update(func: Function, *args: Any) -> Result:
     def kernel(*local: Any) -> None:
         func(*(_dense(x) if i == gradient else _with_dims(x) if i in written else x for i, x in enumerate(local)))
 
-    with private.no_grad():
+    with _unrecorded():
         optimizer_update.apply(func.name, kernel, args, written, gradient)
     return tuple(args[place] for place in written) if returns_state else args[0]
+
+
+def _unrecorded() -> contextlib.AbstractContextManager[object]:
+    """`no_grad`, only where it matters: `hp.compile` keeps no kernels of a call that changes a mode."""
+    return private.no_grad() if private.is_recording() else contextlib.nullcontext()
 
 
 def _dense(gradient: Tensor) -> Tensor:
@@ -73,7 +79,7 @@ _NEW_VALUES = {"Assign": lambda _, value: value, "AssignAdd": ops.add, "AssignSu
 def _adapt_assign(func: Function, variable: Tensor, value: Tensor | float) -> Result:
     if not isinstance(value, Tensor) or (value.shape, value.dtype) != (variable.shape, variable.dtype):
         return NotImplemented
-    with private.no_grad():
+    with _unrecorded():
         return assign(variable, _NEW_VALUES[func.name](variable, value), func.name)
 
 

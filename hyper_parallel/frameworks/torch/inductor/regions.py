@@ -6,16 +6,18 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from hyper_parallel.base.modules import takes_any_tensors
 from hyper_parallel.capture import Compute, Node, Tape, Value
 from hyper_parallel.capture.runs import Run, with_runs_rewritten
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.inductor.graphs import Graph
 from hyper_parallel.frameworks.torch.inductor.tracing import Forward, is_traceable
+from hyper_parallel.tensor import note_plain
 from hyper_parallel.tensor.gradients.borders import move_across
 
 FEWEST_KERNELS = 4  # in a graph. Calling one costs as much as several kernels do
 
-_KEPT_OUT = (inspect.unwrap(move_across), Tensor.retain_grad, Tensor.record_stream)
+_KEPT_OUT = (inspect.unwrap(move_across), inspect.unwrap(note_plain), Tensor.retain_grad, Tensor.record_stream)
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
@@ -43,8 +45,9 @@ class _Region:
         self._compiled: dict[Hashable, Callable[..., list[Tensor]]] = {}
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        """Hooks for saved tensors must get those that the recording saved, as a recomputation is matched by them."""
-        if private.saving_hooks() is not None or private.dispatch_modes() or not _PLAIN.issuperset(map(type, inputs)):
+        """A graph saves other tensors than the recording did, and shows no kernel to a mode or a subclass."""
+        is_watched = not takes_any_tensors(private.saving_hooks()) or private.dispatch_modes()
+        if is_watched or not _PLAIN.issuperset(map(type, inputs)):
             return self._as_recorded(*inputs)
         key = tuple(map(self._run.frontend.describe_plain, inputs))
         function = self._compiled.get(key)
