@@ -13,6 +13,7 @@ _LIBRARIES = ("hyper_parallel", "mindspore", "torch", "numpy", "contextlib")
 _CALLING_MODELS = {
     "_call_impl": "torch.nn.modules.module",
     "__call__": "mindspore.nn.cell",
+    "call": "hyper_parallel.training.fully_shard.layers",
     "run_step": "hyper_parallel.capture.compiled",
 }  # and where they are
 _last_paths: dict[int, str] = {}  # of the layers of the model that was walked last, by their ids

@@ -220,10 +220,20 @@ def before_collective(collective: Collective, group: Ranks) -> None:
         kinds = counts.setdefault(ranks, {})
         kinds[collective.kind] = times = kinds.get(collective.kind, 0) + 1
         if schedule.calls <= FIRST_CALLS or schedule.calls % CALL_PERIOD == 0:
-            # The first all-gather may bring a layer's weights before the input has joined them.
-            is_due |= times <= 1 + (collective.kind == "all_gather")
+            is_due |= times == 1
+            if collective.kind == "all_gather":
+                call.setdefault(f"groups of {collective.op}", {})[ranks] = collective.axes
     if is_due:
         ledger.poll(ranks, collective.axes, collective.op)
+
+
+def after_gathered_call(op: str) -> None:
+    """Poll the groups that have gathered for `op` in this call of a model, if it is one that has polls.
+
+    Weights are gathered ahead of their use, so all of those collectives may come before the input has joined them.
+    """
+    for ranks, axes in (model_call() or {}).pop(f"groups of {op}", {}).items():
+        _ledger_of(current_transport()).poll(ranks, axes, op)
 
 
 def before_backward(meshes: Sequence[DeviceMesh]) -> None:

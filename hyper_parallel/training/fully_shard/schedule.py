@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.tensor.gradients.passes import running_pass
+from hyper_parallel.tensor.replicas import after_gathered_call
 from hyper_parallel.training.fully_shard.gathering import Gathering
 from hyper_parallel.transport.base import Transport
 
@@ -101,6 +102,8 @@ class Schedule:
             if is_backward:
                 state.kept.clear()
             _abandon(each for started in current.ahead.values() for each in started)
+        if not is_backward:
+            after_gathered_call("fully_shard")
 
     @contextlib.contextmanager
     def turn(self, layer: Gatherer, gatherings: list[Gathering], again: bool = False) -> Iterator[None]:
