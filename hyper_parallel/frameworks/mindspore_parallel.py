@@ -182,6 +182,18 @@ def _guard_collectives() -> None:
         _redirect(function, functools.partial(guard, name))
 
 
+def _with_world_group(init: Function) -> Function:
+    """`nn.SyncBatchNorm` has no name for the group of all ranks on CPU, and could not be built in a job there."""
+
+    @functools.wraps(init)
+    def named(primitive: ops.Primitive, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("group", "") is None:
+            kwargs["group"] = communication.GlobalComm.WORLD_COMM_GROUP
+        init(primitive, *args, **kwargs)
+
+    return named
+
+
 def _unless_left_to_mindspore(serve: Function) -> Function:
     return lambda original, *args, **kwargs: (original if _is_left_to_mindspore() else serve)(*args, **kwargs)
 
@@ -208,6 +220,8 @@ def install(shard_module: ShardModule) -> None:
     _redirect(ms.reshard, _unless_left_to_mindspore(_reshard))
     _redirect(communication.init, _init)
     ops.Primitive.shard = functools.partialmethod(_shard_primitive, ops.Primitive.shard)
+    sync_batch_norm = nn.layer.normalization.inner.SyncBatchNorm
+    sync_batch_norm.__init__ = _with_world_group(sync_batch_norm.__init__)
     if MONITORED in os.environ:  # all ranks of `hyper-parallel run` are local
         _redirect(communication.get_local_rank, lambda *_, **__: communication.get_rank())
         _redirect(communication.get_local_rank_size, lambda *_, **__: communication.get_group_size())

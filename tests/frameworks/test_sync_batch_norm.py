@@ -54,7 +54,7 @@ def check_mindspore(groups=None):
         x = hp.distribute_tensor(ms.Tensor(BATCH), layout)
         expected = run(nn.BatchNorm2d(3).set_train(), ms.Tensor(BATCH))
         model = nn.SyncBatchNorm(3, process_groups=groups)
-        assert model.is_global == (groups is not None)
+        assert model.is_global == (hp.current_rank() is not None)
         assert_same(run(shard(model).set_train(), x), expected)
 
         # The CPU has no kernel for `mint`'s batch norm on plain tensors, and its statistics are those of `nn`'s.
