@@ -61,6 +61,7 @@ def _listed(state: Any) -> Json:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
+PLAIN_GENERATORS = random.Random, np.random.RandomState, np.random.Generator  # those of no framework
 GLOBAL_RNGS: Rngs = {"random": _of_python(random), "numpy": _of_legacy_numpy(np.random)}
 
 

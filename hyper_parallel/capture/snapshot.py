@@ -12,7 +12,7 @@ from itertools import chain
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from hyper_parallel.base.generators import Rng, rng_of
+from hyper_parallel.base.generators import PLAIN_GENERATORS, Rng, rng_of
 from hyper_parallel.capture.state import (
     CONTAINERS,
     MISSING,
@@ -120,7 +120,7 @@ class Snapshot(Walk):
             self._probe(content_of, value)
         elif type(value) in (ContextVar, weakref.ref):
             self._variable(path, content_of, value)
-        elif (generator := rng_of(value)) is not None:
+        elif isinstance(value, PLAIN_GENERATORS) and (generator := rng_of(value)) is not None:
             self.generators[spelled(path)] = generator
         super()._enter_object(value, path)
 

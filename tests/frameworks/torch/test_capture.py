@@ -52,6 +52,7 @@ class Block(nn.Module):
 
 
 def test_a_generator_of_the_users_goes_on():
+    hp.shard_loader(torch.utils.data.DataLoader([0]), MESH, "dp")  # from here on, PyTorch's generators are known
     outcomes = []
     for compile_ in (lambda step: step, hp.compile):
         source, x = torch.Generator().manual_seed(1), hp.distribute_tensor(torch.ones(3), MESH)
