@@ -215,4 +215,5 @@ def _adapt_conversion(func: Kernel, x: Tensor, /, *args: Any, **kwargs: Any) -> 
         return wanted
     if FRAMEWORK.shares_memory(wanted, probe):
         return x
-    return dispatch(pointwise.cast, _cast, (x, FRAMEWORK.dtype(wanted), wanted.device), {})
+    device = None if wanted.device == probe.device else wanted.device  # in a dry run the probe alone has values
+    return dispatch(pointwise.cast, _cast, (x, FRAMEWORK.dtype(wanted), device), {})
