@@ -13,6 +13,7 @@ from tests.conformance.causal_lms import batch, compare
 from tests.conformance.tiny_models import HEAD, tiny_config
 
 GRID = hp.Layout((2, 2), ("ep", "tp"))
+SMOOTH_OPT = {"word_embed_proj_dim": 48, "activation_function": "gelu"}  # rounding may cross the kink of its ReLU
 
 
 def tiny(kind, **settings):
@@ -71,7 +72,7 @@ def test_ranks_get_whole_heads_and_attention_moves_nothing(heads, key_heads, ran
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [("gpt2", {}), ("bloom", {}), ("opt", {"word_embed_proj_dim": 48}), ("phi3", {"num_key_value_heads": 6})],
+    [("gpt2", {}), ("bloom", {}), ("opt", SMOOTH_OPT), ("phi3", {"num_key_value_heads": 6})],
 )
 def test_derived_plans_and_fused_projections_sum_once_after_attention_and_once_after_the_mlp(kind, settings):
     plain = tiny(kind, **settings)

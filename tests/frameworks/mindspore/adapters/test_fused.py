@@ -291,7 +291,7 @@ def test_a_device_kernel_gets_the_shards_in_its_own_form(name, layout, monkeypat
         ),
     )
     for module in ("fused", "decoding", "grouped_matmul"):
-        monkeypatch.setattr(f"{ADAPTERS}.{module}.host", SimpleNamespace(on_host=lambda _: False))
+        monkeypatch.setattr(f"{ADAPTERS}.{module}.host", SimpleNamespace(uses_cpu_kernels=lambda _: False))
         monkeypatch.setattr(f"{ADAPTERS}.{module}.ops", kernels)
     monkeypatch.setattr(f"{ADAPTERS}.decoding._paged_primitive", paged_kernel)
     found, expected = (tree.leaves(call(x, *rest), is_array)[0] for x in (hp.distribute_tensor(first, layout), first))
