@@ -15,7 +15,7 @@ from benchmarks.models import COLUMNS, ROWS, Decoder
 from hyper_parallel.tools.calibration import calibrate, node_mesh
 
 VOCABULARY, BATCH, LENGTH, MICRO_BATCHES = 1024, 8, 128, 4
-ROUNDS = 5
+ROUNDS = 2  # at each of five times
 TENSOR_PARALLEL = {f"blocks.*.{name}": hp.ColumnParallel("tp") for name in COLUMNS} | {
     f"blocks.*.{name}": hp.RowParallel("tp") for name in ROWS
 }
@@ -63,21 +63,29 @@ def step(is_pipeline: bool, model: nn.Module, optimizer: torch.optim.Optimizer, 
 
 
 def compared(link: str) -> Iterator[Result]:
-    machine = calibrate(node_mesh("cpu", RANKS), "torch", "float32")
-    estimates, steps = {}, {}
+    """The real steps run between the parts of the calibration, since a shared host's speed wanders within seconds."""
+    runs = {}
     for name, (axis, spread) in PLANS.items():
-        mesh, each = hp.init_device_mesh("cpu", (RANKS,), mesh_dim_names=(axis,)), functools.partial(step, axis == "pp")
-        estimates[name] = hp.dry_run(functools.partial(build, spread), each, mesh, machine=machine).step_seconds
-        steps[name] = functools.partial(each, *build(spread, mesh))
-    race(steps, 2, 1, warm_up=0)
-    timings = race(steps, ROUNDS, 1, warm_up=0)
+        mesh = hp.init_device_mesh("cpu", (RANKS,), mesh_dim_names=(axis,))
+        runs[name] = functools.partial(build, spread), functools.partial(step, axis == "pp"), mesh
+    steps = {name: functools.partial(each, *built(mesh)) for name, (built, each, mesh) in runs.items()}
+    race(steps, 1, 1, warm_up=0)
+    races = []
+
+    def take_steps(_: str = "") -> None:
+        races.append(race(steps, ROUNDS, 1, warm_up=0))
+
+    machine = calibrate(node_mesh("cpu", RANKS), "torch", "float32", take_steps)
+    take_steps()
+    estimates = {name: hp.dry_run(*run, machine=machine).step_seconds for name, run in runs.items()}
+    timings = {name: np.concatenate([each[name] for each in races]) for name in steps}
     measured = {name: float(np.median(times)) for name, times in timings.items()}
-    errors = {name: abs(estimates[name] / measured[name] - 1) for name in estimates}
+    worst = max(abs(estimates[name] / measured[name] - 1) for name in estimates)
     detail = ", ".join(f"{name} {estimates[name]:.2f} for {measured[name]:.2f}" for name in estimates) + " s"
-    yield Result.of(f"the worst error of a step's estimated time, {link}", [max(errors.values())], 0.25, detail=detail)
+    yield Result.of(f"the worst error of a step's estimated time, {link}", [worst], 0.25, detail=detail)
     chosen, fastest = min(estimates, key=estimates.get), min(measured, key=measured.get)
     measure = f"the time of the plan that is ranked first {link}, to the fastest's"
-    yield Result.of(measure, [measured[chosen] / measured[fastest]], 1.1, detail=f"{chosen}, to {fastest}")
+    yield Result.of(measure, timings[chosen] / timings[fastest], 1.1, detail=f"{chosen}, to {fastest}")
 
 
 def measure() -> Iterator[Result]:

@@ -102,11 +102,15 @@ def _progress(message: str) -> None:
 
 
 def described(machine: Machine) -> str:
+    host = {
+        "a kernel": machine.kernel_overhead,
+        "an op": machine.op_overhead,
+        "a collective": machine.collective_overhead,
+    }
     rows = {
         "matrix products": f"{machine.flops / 1e9:,.1f} GFLOP/s",
         "memory": f"{machine.memory_bandwidth / 1e9:,.1f} GB/s",
-        "host time": f"{readable_seconds(machine.kernel_overhead)} a kernel, and "
-        f"{readable_seconds(machine.op_overhead)} more for a distributed op",
+        "host time": ", ".join(f"{readable_seconds(seconds)} {each}" for each, seconds in host.items()),
     }
     for link in machine.bandwidth if isinstance(machine.bandwidth, Mapping) else ():
         rates = ", ".join(f"{kind} {machine.bandwidth_along(kind, [link]) / 1e9:,.3g}" for kind in KINDS)

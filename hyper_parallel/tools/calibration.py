@@ -1,23 +1,31 @@
 """Measures the machine that a job runs on. All its ranks take part at once, as they do in a step."""
 
+import dataclasses
 import functools
+import importlib
+import math
 import socket
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hyper_parallel.base import Array, Framework, dtype_named, framework_named
 from hyper_parallel.base.ledger import Work
+from hyper_parallel.base.modules import Module
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import DeviceMesh, Layout
-from hyper_parallel.tensor import Why, wrap
+from hyper_parallel.ops.creation.factories import randn
+from hyper_parallel.ops.creation.random import manual_seed
+from hyper_parallel.tensor import DTensor, Why
 from hyper_parallel.tensor.communicate import communicate, share_values, start_collective
 from hyper_parallel.tensor.distribute import init_device_mesh
-from hyper_parallel.tools.dry_run import counted_work
+from hyper_parallel.tools.dry_run import counted_work, dry_run
 from hyper_parallel.tools.machine import BETWEEN, KINDS, WITHIN, Machine, rounds_of
+from hyper_parallel.training.fully_shard.apply import fully_shard
+from hyper_parallel.training.plans.shard_module import shard_module
 from hyper_parallel.transport.base import Collective, Post
 
 Name = TypeVar("Name")
@@ -31,6 +39,7 @@ _FIRST_BYTES = 2**18
 # On the host and on an accelerator: the width of a layer, and the most that a rank receives in a collective.
 _WIDTH, _MOST_BYTES = (512, 4096), (2**22, 2**28)
 _LAYERS = 6
+_ACTIVATIONS = 100
 
 
 def node_mesh(device: str, per_node: int | None) -> DeviceMesh:
@@ -50,7 +59,7 @@ def calibrate(mesh: DeviceMesh, framework: str, dtype: str, progress: Callable[[
     """The machine under `mesh`, with a link for each of its axes. All ranks get the same one."""
     bench = _Bench(mesh, framework_named(framework), dtype)
     progress("Measuring kernels")
-    kernels = _kernels(bench)
+    kernels = _Kernels(bench)
     latency, overlap, bandwidths = {}, {}, {kind: dict[str, float]() for kind in KINDS}
     for axis in (name for name in mesh.mesh_dim_names if mesh.size(name) > 1):
         progress(f"Measuring the links of {axis}")
@@ -58,14 +67,30 @@ def calibrate(mesh: DeviceMesh, framework: str, dtype: str, progress: Callable[[
         latency[axis] = link.latency()
         for kind, rate in link.bandwidths(latency[axis]).items():
             bandwidths[kind][axis] = rate
+        kernels.measure()
+        progress(f"Measuring how far those of {axis} overlap with kernels")
         overlap[axis] = link.overlap()
+    kernels.measure()
     nodes: dict[str, Any] = {"per_node": mesh.size(WITHIN)} if WITHIN in mesh.mesh_dim_names else {}
-    figures = {"bandwidth": bandwidths.pop("all_gather"), "latency": latency, "overlap": overlap, **kernels}
-    return Machine(**_rounded({**figures, "bandwidth_of": bandwidths}), asynchronous=bench.is_queued, **nodes)
+    links = {
+        "bandwidth": bandwidths.pop("all_gather"),
+        "bandwidth_of": bandwidths,
+        "latency": latency,
+        "overlap": overlap,
+    }
+    machine = Machine(**_rounded(links | kernels.figures()), asynchronous=bench.is_queued, **nodes)
+    progress("Measuring the host's time")
+    overheads = _overheads(bench, machine)
+    kernels.measure()
+    return dataclasses.replace(machine, **_rounded(overheads | kernels.figures()))
 
 
 def _rounded(figure: Any) -> Any:
     return {name: _rounded(x) for name, x in figure.items()} if isinstance(figure, dict) else float(f"{figure:.3g}")
+
+
+def _medians(samples: list[dict[Name, float]]) -> dict[Name, float]:
+    return {name: statistics.median(sample[name] for sample in samples) for name in samples[0]}
 
 
 class _Bench:
@@ -81,12 +106,17 @@ class _Bench:
         return self.xp.cast(self.xp.to_device(self.xp.from_numpy(values), self.mesh.device_type), self.dtype)
 
     def seconds(self, probes: Mapping[Name, Probe], rounds: int = _ROUNDS) -> dict[Name, float]:
-        """The median time of each. They take turns, so that a slow moment falls on all alike."""
+        return _medians(self.samples(probes, self.calls(probes), rounds))
+
+    def calls(self, probes: Mapping[Name, Probe]) -> dict[Name, int]:
+        """Warm them up, and find how many calls of each are long enough to time."""
         for probe in probes.values():
             self._timed(probe, 1)
-        calls = {name: round(_LONG_ENOUGH / self._timed(probe, 1)) or 1 for name, probe in probes.items()}
-        table = [[self._timed(probe, calls[name]) for name, probe in probes.items()] for _ in range(rounds)]
-        return dict(zip(probes, map(statistics.median, zip(*table))))
+        return {name: round(_LONG_ENOUGH / self._timed(probe, 1)) or 1 for name, probe in probes.items()}
+
+    def samples(self, probes: Mapping[Name, Probe], calls: Mapping[Name, int], rounds: int) -> list[dict[Name, float]]:
+        """They take turns, so that a slow moment falls on all alike."""
+        return [{name: self._timed(probe, calls[name]) for name, probe in probes.items()} for _ in range(rounds)]
 
     def _timed(self, probe: Probe, calls: int) -> float:
         """The time of a call on the slowest rank. Telling each other also makes the ranks start the next together."""
@@ -115,48 +145,100 @@ def _pointwise(xp: Framework, x: Array, *gains: Array) -> Array:
     return x
 
 
-def _sums(x: Array) -> Array:
-    y = x
-    for _ in range(_LAYERS):
-        y = (y * x + x) @ x
-    return y
+class _Kernels:
+    """They are measured again and again between the other probes, since a machine's speed wanders."""
 
+    def __init__(self, bench: _Bench) -> None:
+        width, pointwise = bench.width, functools.partial(_pointwise, bench.xp)
+        weights = [bench.array(width, 2 * width, scale=width**-0.5), bench.array(2 * width, width, scale=width**-0.5)]
+        self._bench, self._samples = bench, list[dict[str, float]]()
+        layers: dict[str, tuple[Callable[..., Array], list[Array]]] = {
+            "small": (pointwise, [bench.array(4, 4), *[bench.array(4)] * _LAYERS]),
+            "pointwise": (pointwise, [bench.array(2 * width, width), *[bench.array(width)] * _LAYERS]),
+            "products": (_products, [bench.array(width, width), *weights * (_LAYERS // 2)]),
+        }
+        self._probes = {name: functools.partial(self._train, *each) for name, each in layers.items()}
+        self._work = {name: self._counted(*each) for name, each in layers.items()}
+        self._calls = bench.calls(self._probes)
+        self.measure()
 
-def _kernels(bench: _Bench) -> dict[str, float]:
-    xp, width = bench.xp, bench.width
-
-    def training(layers: Callable[..., Array], x: Array, parameters: list[Array]) -> Probe:
+    def _train(self, layers: Callable[..., Array], inputs: list[Array]) -> Array:
         def loss(inputs: list[Array]) -> Array:
             result = layers(*inputs)
             return (result * result).sum()
 
-        return lambda: (xp.gradients(loss, [x, *parameters]) or [x])[0]
+        return (self._bench.xp.gradients(loss, inputs) or inputs)[0]
 
-    pointwise, small = functools.partial(_pointwise, xp), bench.array(4, 4, scale=0.5)
-    weights = [bench.array(width, 2 * width, scale=width**-0.5), bench.array(2 * width, width, scale=width**-0.5)]
-    probes = {
-        "small": training(pointwise, small, [bench.array(4)] * _LAYERS),
-        "pointwise": training(pointwise, bench.array(2 * width, width), [bench.array(width)] * _LAYERS),
-        "products": training(_products, bench.array(width, width), weights * (_LAYERS // 2)),
-    }
-    work = {name: counted_work(probe, xp.name) for name, probe in probes.items()}
-    distributed = wrap(xp, [small], Layout.replicated(bench.mesh, small.shape))
-    seconds = bench.seconds({**probes, "plain": lambda: _sums(small), "ops": lambda: _sums(distributed).shards[0]})
+    def _counted(self, layers: Callable[..., Array], inputs: list[Array]) -> Work:
+        """A dry run takes place on the host."""
+        xp = self._bench.xp
+        like = xp.blank((1,), inputs[0])
+        return counted_work(lambda: self._train(layers, [xp.empty(x.shape, like) for x in inputs]), xp.name)
 
-    def rest(name: str, known: Callable[[Work], float]) -> float:
-        """What is left of a probe's time, which on a noisy machine might otherwise be nothing."""
-        return max(seconds[name] - known(work[name]), seconds[name] / 10)
+    def measure(self) -> None:
+        self._samples += self._bench.samples(self._probes, self._calls, _ROUNDS // 2)
 
-    overhead = seconds["small"] / work["small"].kernels
-    exposed = 0.0 if bench.is_queued else overhead
-    bandwidth = work["pointwise"].traffic / rest("pointwise", lambda each: each.kernels * exposed)
-    flops = work["products"].flops / rest("products", lambda each: each.kernels * exposed + each.traffic / bandwidth)
-    return {
-        "flops": flops,
-        "memory_bandwidth": bandwidth,
-        "kernel_overhead": overhead,
-        "op_overhead": max(seconds["ops"] - seconds["plain"], 0.0) / (3 * _LAYERS),
-    }
+    def figures(self) -> dict[str, float]:
+        seconds, work = _medians(self._samples), self._work
+        overhead = seconds["small"] / work["small"].kernels
+
+        def rest(name: str, bandwidth: float) -> float:
+            """What is left of a probe's time, which on a noisy machine might otherwise be nothing."""
+            known = work[name].traffic / bandwidth + (0 if self._bench.is_queued else work[name].kernels * overhead)
+            return max(seconds[name] - known, seconds[name] / 10)
+
+        bandwidth = work["pointwise"].traffic / rest("pointwise", math.inf)
+        flops = work["products"].flops / rest("products", bandwidth)
+        return {"flops": flops, "memory_bandwidth": bandwidth, "kernel_overhead": overhead}
+
+
+class _Model(NamedTuple):
+    rows: int  # on a rank
+    width: int
+    layers: int
+    activations: int = 1
+    is_sharded: bool = False
+
+
+def _overheads(bench: _Bench, machine: Machine) -> dict[str, float]:
+    """The library's own time, from what a small model takes beyond its dry run with more ops, and with collectives.
+
+    Where the host runs the kernels too, they take the caches from the code around a collective, so it needs real ones.
+    """
+    framework, mesh = bench.xp.name, bench.mesh
+    probes = importlib.import_module(f"hyper_parallel.frameworks.{framework}.probes")
+    axis = [name for name in mesh.mesh_dim_names if mesh.size(name) > 1][-1]
+    few = _Model(2, 16, 1)
+    whole = few._replace(layers=_LAYERS) if bench.is_queued else _Model(bench.width, bench.width // 2, _LAYERS)
+    many, sharded = few._replace(activations=_ACTIVATIONS), whole._replace(is_sharded=True)
+
+    def build(kind: _Model, mesh: DeviceMesh) -> tuple[Module, DTensor]:
+        manual_seed(0)
+        model, layout = probes.small_model(kind.width, kind.layers, kind.activations), Layout.from_device_mesh(mesh)
+        rows, split = (kind.rows * mesh.size(axis), axis) if kind.is_sharded else (kind.rows, None)
+        x = randn((rows, kind.width), layout(split, None), dtype="float32", framework=framework)
+        return fully_shard(model, mesh, axis) if kind.is_sharded else shard_module(model, mesh, {}), x
+
+    def probe(model: Module, x: DTensor) -> Array:
+        return probes.gradient(model, x).shards[0]
+
+    def unexplained(kind: _Model, op: float, collective: float) -> float:
+        trial = dataclasses.replace(machine, op_overhead=op, collective_overhead=collective)
+        report = dry_run(functools.partial(build, kind), probe, mesh, framework=framework, machine=trial)
+        return seconds[kind] - report.step_seconds
+
+    seconds = bench.seconds(
+        {each: functools.partial(probe, *build(each, mesh)) for each in (few, many, whole, sharded)}
+    )
+    op = _root(lambda each: unexplained(many, each, 0) - unexplained(few, each, 0))
+    unsharded = unexplained(whole, op, 0)
+    return {"op_overhead": op, "collective_overhead": _root(lambda each: unexplained(sharded, op, each) - unsharded)}
+
+
+def _root(falling: Callable[[float], float]) -> float:
+    """The seconds at which a straight line comes to nothing, or none if it starts below that."""
+    first = falling(0.0)
+    return max(first, 0.0) / (first - falling(1.0))
 
 
 class _Link:
@@ -168,11 +250,9 @@ class _Link:
         self._part = self._part_for_timing()
 
     def latency(self) -> float:
-        """That of a redistribution, which includes the library's own time."""
-        bench, ranks = self._bench, len(self._group)
-        layout = Layout.from_device_mesh(bench.mesh)
-        x, whole = wrap(bench.xp, [bench.array(1)], layout(self._axis).with_shape((ranks,))), layout(None)
-        return bench.seconds({"": lambda: x.redistribute(whole).shards[0]})[""] / rounds_of("all_gather", ranks)
+        return self._bench.seconds({"": self._blocking("all_gather", 1)})[""] / rounds_of(
+            "all_gather", len(self._group)
+        )
 
     def bandwidths(self, latency: float) -> dict[str, float]:
         ranks, nbytes, rates = len(self._group), self._part * self._bench.dtype.itemsize, {}

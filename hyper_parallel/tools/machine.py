@@ -42,6 +42,7 @@ class Machine:
         memory_bandwidth: the bytes that a kernel reads and writes in a second.
         kernel_overhead: the host's time for each kernel.
         op_overhead: what a call on distributed tensors adds to that.
+        collective_overhead: the host's time for each collective, with that of the code which prepares it.
         overlap: the share of a collective's time in which its rank can compute.
         asynchronous: whether the host only queues kernels, so that its time is hidden while the device is busy.
         per_node: how many consecutive ranks share a node.
@@ -54,6 +55,7 @@ class Machine:
     memory_bandwidth: float = 2.5e12
     kernel_overhead: float = 8e-6
     op_overhead: float = 10e-6
+    collective_overhead: float = 50e-6
     overlap: ByLink = 0.9
     asynchronous: bool = True
     per_node: int = 8
@@ -78,7 +80,7 @@ class Machine:
     # Prices
 
     def collective_seconds(self, kind: str, axes: Sequence[str], ranks: int, received_bytes: float) -> float:
-        """The time of a collective among so many `ranks` along `axes`, at the pace of the slowest of those."""
+        """The time of a collective among so many `ranks` along `axes`, on the slowest of their links."""
         if ranks < 2:
             return 0.0
         return rounds_of(kind, ranks) * self.latency_along(axes) + received_bytes / self.bandwidth_along(kind, axes)
@@ -249,7 +251,7 @@ _RULES: dict[str, _Rule] = {
     "latency": _TIMES,
     "overlap": (True, lambda x: 0 <= x <= 1, "a share from 0 to 1"),
     **dict.fromkeys(("flops", "memory_bandwidth"), (False, *_RATES[1:])),
-    **dict.fromkeys(("kernel_overhead", "op_overhead"), (False, *_TIMES[1:])),
+    **dict.fromkeys(("kernel_overhead", "op_overhead", "collective_overhead"), (False, *_TIMES[1:])),
 }
 
 

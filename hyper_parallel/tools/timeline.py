@@ -110,6 +110,9 @@ class _Rank:
         seconds = shared.machine.collective_seconds(
             transfer.kind, axes, len(group), max(transfer.received, transfer.sent)
         )
+        self._host += shared.machine.collective_overhead
+        behind = self._host - self.now if shared.machine.asynchronous else shared.machine.collective_overhead
+        self._communicate(max(behind, 0.0), activity)
         links: Sequence[object]
         if members > 1:
             queue, free, links = (group, transfer.channel), shared.free, [group]

@@ -16,7 +16,14 @@ from tests.support.processes import Ranks
 from tests.support.sweeps import EXHAUSTIVE
 
 RANKS = Ranks(2, "mpiexec")
-BRIEF = {"_ROUNDS": 3, "_LONG_ENOUGH": 1e-3, "_WIDTH": (64, 64), "_LAYERS": 2, "_MOST_BYTES": (2**19, 2**19)}
+BRIEF = {
+    "_ROUNDS": 3,
+    "_LONG_ENOUGH": 1e-3,
+    "_WIDTH": (64, 64),
+    "_LAYERS": 2,
+    "_ACTIVATIONS": 5,
+    "_MOST_BYTES": (2**19, 2**19),
+}
 
 
 def on_ranks(flags):
@@ -51,7 +58,9 @@ def test_the_first_rank_writes_a_machine_that_a_dry_run_takes(link):
         hp.ones(2**20, mesh, [hp.Shard(0)]).full_tensor()
 
     report = hp.dry_run(lambda mesh: mesh, step, {"tp": 2}, framework="numpy", machine=machine)
-    assert report.exposed_seconds == pytest.approx(machine.latency[link] + 2**21 / machine.bandwidth[link])
+    assert report.exposed_seconds == pytest.approx(
+        machine.collective_overhead + machine.latency[link] + 2**21 / machine.bandwidth[link]
+    )
 
 
 @pytest.mark.processes

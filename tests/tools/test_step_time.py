@@ -16,7 +16,7 @@ from tests.support.sweeps import EXHAUSTIVE
 WIDTH, ROWS = 2048, 4096
 PRODUCT, WEIGHT = 2 * ROWS * WIDTH**2, 4 * WIDTH**2
 # A product takes one second, and nothing else takes any time.
-IDEAL = hp.Machine(1e30, 0, PRODUCT, 1e30, 0, 0, overlap=1, asynchronous=False)
+IDEAL = hp.Machine(1e30, 0, PRODUCT, 1e30, 0, 0, 0, overlap=1, asynchronous=False)
 
 
 def empty(*shape, dtype=None):
@@ -146,6 +146,9 @@ def test_only_the_communication_that_the_code_does_not_hide_takes_time():
     assert parts(trained(hp.fully_shard, machine=IDEAL, bandwidth=2 * WEIGHT)) == (11, 0.5, 0)
     busy = dataclasses.replace(IDEAL, overlap=0, latency=0.25)
     assert parts(trained(replicated, machine=busy, bandwidth=2 * WEIGHT, flops=2 * PRODUCT)) == (5.5, 4, 0)
+    slow_host = dataclasses.replace(IDEAL, collective_overhead=0.125)
+    assert parts(trained(replicated, machine=slow_host)) == (11, 0.5, 0)
+    assert parts(trained(replicated, machine=dataclasses.replace(slow_host, asynchronous=True))) == (11, 0, 0)
     # On a slow link the reductions queue up behind the first, which starts after the last layer's products.
     assert trained(replicated, machine=IDEAL, bandwidth=WEIGHT / 10).step_seconds == pytest.approx(6 + 40)
 

@@ -87,6 +87,7 @@ class _Outcome:
         written = tree.leaves([args[i] if i < len(args) else kwargs.get(n) for i, n in traits.written], torch.is_tensor)
         self.written = [i for i, meta in enumerate(metas) if any(meta is x for x in written)]
         is_view = not written and all(output.source is not None for output in outputs)
+        self.view = self.returned if is_view and _is_output(self.returned) else None  # as half of all calls return
         results = written or tree.leaves(result, torch.is_tensor)
         self.work = work_of(func.overloadpacket.__name__, args, metas, results, is_view)
         self.may_have_values = (
@@ -126,10 +127,11 @@ class _ShapesOnly(private.DispatchMode):
         for kind in types:
             if kind is not Hollow and issubclass(kind, DTensor):
                 return NotImplemented
-        kwargs, operands = kwargs or {}, list[Tensor]()
+        operands: list[Tensor] = []
+        kwargs = kwargs or {}
         key = [id(func), torch.get_default_dtype(), *kwargs]  # PyTorch keeps its operators for good
         _describe((*args, *kwargs.values()) if kwargs else args, key, operands)
-        outcome = _outcomes.get(tuple(key))
+        outcome = _outcomes.recent.get(call := tuple(key)) or _outcomes.get(call)
         if outcome is None:
             traits = _traits(func)
             if func.namespace == "profiler" or _stays_on_meta(operands, kwargs):
@@ -145,7 +147,9 @@ class _ShapesOnly(private.DispatchMode):
                 return self._computed(func, args, kwargs, operands)
             outcome = _Outcome(_copying(func), args, kwargs, operands)
             if not traits.reads_values:
-                _outcomes.put(tuple(key), outcome)
+                _outcomes.put(call, outcome)
+        if outcome.view is not None:
+            return self._made(outcome.view, operands)
         self._follow_phase()
         if outcome.work:
             self._ledger.add(outcome.work)
