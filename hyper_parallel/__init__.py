@@ -25,6 +25,8 @@ from hyper_parallel.ops.indexing.gather import (
 from hyper_parallel.ops.networks.expert_layer import experts
 from hyper_parallel.ops.rules import FactorOp
 from hyper_parallel.plan.planner import plan_redistribution
+from hyper_parallel.search.find import find_plan
+from hyper_parallel.search.result import FoundPlan
 from hyper_parallel.tensor import DTensor
 from hyper_parallel.tensor.distribute import distribute_tensor, init_device_mesh
 from hyper_parallel.tensor.strict import strict
@@ -70,6 +72,7 @@ __all__ = [
     "DistributedOp",
     "FactorOp",
     "FallbackWarning",
+    "FoundPlan",
     "GatherDDistributedOp",
     "GatherDistributedOp",
     "GatherNdDistributedOp",
@@ -96,6 +99,7 @@ __all__ = [
     "dry_run",
     "empty",
     "experts",
+    "find_plan",
     "full",
     "fully_shard",
     "get_rng_state",

@@ -68,6 +68,7 @@ class Ledger:
     events: list[Event] = dataclasses.field(default_factory=list)
     action: Activity | None = None
     skipped: int = 0  # the micro-batches of the running schedule that were only counted
+    counts_meta: bool = False  # whether a tensor on the meta device stands for a real one, or is free
     is_warm_up: bool = False  # whether the step runs only for the state that it leaves
 
     def start_step(self, is_warm_up: bool = False) -> None:

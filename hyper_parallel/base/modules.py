@@ -147,6 +147,18 @@ class Modules(abc.ABC):
         """Whether activation checkpointing sees to it that what this call of `module` saves is not kept for long."""
 
     @abc.abstractmethod
+    def recomputed(self, function: Callable[..., Any], *args: Any) -> Any:
+        """``function(*args)`` under activation checkpointing."""
+
+    def can_recompute_itself(self, module: Module) -> bool:
+        """Whether its class provides for that, and so knows which arguments must not be seen twice."""
+        return False
+
+    def recompute_in_own_way(self, module: Module) -> None:
+        """Switch that on."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
     def origin(self, x: Array) -> Array | None:
         """The computed tensor whose hooks will see the gradient of `x`, even after writes to it. None for a leaf."""
 

@@ -45,10 +45,11 @@ class RoutedExperts(Style):
         return entries
 
     def setups(self, path: str, mesh: DeviceMesh) -> list[Setup]:
-        return [_route]
+        return [route]
 
 
-def _route(module: nn.Module) -> None:
+def route(module: nn.Module) -> None:
+    """Run a layer of fused experts through `hp.experts`."""
     for _, layer in innermost(modules_of(module), module):
         private.set_experts_implementation(layer, IMPLEMENTATION)
 

@@ -60,7 +60,7 @@ def dry_run(
         )
     if framework not in FRAMEWORK_NAMES:
         raise ValueError(f"Unknown framework {framework!r}. Use one of {FRAMEWORK_NAMES}.")
-    mesh = _on_host(mesh)
+    mesh = host_mesh(mesh)
     bandwidths = checked_bandwidths(bandwidth, mesh)
     machine = machine_for(mesh, machine, bandwidths or None, flops)
     first = _run_as(mesh.rank_list[0] if rank is None else rank, build, step, mesh, framework)
@@ -161,12 +161,12 @@ def checked_bandwidths(given: Mapping[str, float] | float | None, mesh: DeviceMe
     return {axis: float(by_axis[axis]) for axis in mesh.mesh_dim_names if axis in by_axis}
 
 
-def _on_host(mesh: DeviceMesh | Mapping[str, int]) -> DeviceMesh:
+def host_mesh(mesh: DeviceMesh | Mapping[str, int]) -> DeviceMesh:
     if isinstance(mesh, DeviceMesh):
         return DeviceMesh(mesh.shape, mesh.mesh_dim_names, mesh.rank_list)
     if isinstance(mesh, Mapping):
         return DeviceMesh(list(mesh.values()), list(mesh))
-    raise TypeError(f'dry_run needs a mesh, or its axes as in {{"dp": 128, "tp": 8}}, but got {mesh!r}.')
+    raise TypeError(f'Expected a mesh, or its axes as in {{"dp": 128, "tp": 8}}, but got {mesh!r}.')
 
 
 def _shapes_only(framework: str, ledger: Ledger) -> contextlib.AbstractContextManager[None]:

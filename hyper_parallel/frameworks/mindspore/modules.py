@@ -128,6 +128,9 @@ class MindSporeModules(Modules):
     def is_recomputed(self, module: nn.Cell) -> bool:
         return (bool(_hooks) and private.is_recompute_hook(_hooks[-1][0])) or private.recomputes_itself(module)
 
+    def recomputed(self, function: Callable[..., Any], *args: Any) -> Any:
+        return ms.recompute(function, *args, use_reentrant=False)
+
     def origin(self, x: Array) -> Array | None:
         return None if isinstance(x, ms.Parameter) else x
 

@@ -134,6 +134,8 @@ class _ShapesOnly(private.DispatchMode):
         outcome = _outcomes.recent.get(call := tuple(key)) or _outcomes.get(call)
         if outcome is None:
             traits = _traits(func)
+            if self._ledger.counts_meta and _stays_on_meta(operands, kwargs):
+                return self._off_meta(func, args, kwargs, operands)
             if func.namespace == "profiler" or _stays_on_meta(operands, kwargs):
                 metas = [_on_meta(x) if type(x) is Hollow else x for x in operands]
                 args, kwargs = tree.replace_leaves((args, dict(kwargs)), metas, torch.is_tensor)
@@ -207,6 +209,12 @@ class _ShapesOnly(private.DispatchMode):
         """An `out=` argument that the operator found to be of another shape."""
         storage = self._allocated(form).untyped_storage()
         return _reformed(_aten.set_.source_Storage_storage_offset, (x, storage, form.offset, *form[:2]), {})
+
+    def _off_meta(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+        hollows = [self._allocated(Form.of(x)) if x.is_meta else x for x in operands]
+        args, kwargs = tree.replace_leaves((args, dict(kwargs)), hollows, torch.is_tensor)
+        with self:
+            return func(*args, **kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {}))
 
     def _follow_phase(self) -> None:
         ledger = self._ledger

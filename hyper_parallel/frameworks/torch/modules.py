@@ -1,6 +1,7 @@
 """Access to the parts of a `torch.nn.Module`."""
 
 import contextlib
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel.base import Array, Kernel, LayoutError
 from hyper_parallel.base.modules import (
@@ -184,6 +186,15 @@ class TorchModules(Modules):
         hooks = self.saving_hooks()
         inside = hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
         return inside or private.current_backward_pass() >= 0  # the reentrant kind runs within the backward pass
+
+    def recomputed(self, function: Kernel, *args: Any) -> Any:
+        return checkpoint(function, *args, use_reentrant=False)
+
+    def recompute_in_own_way(self, module: nn.Module) -> None:
+        private.switch_on_checkpointing(module, functools.partial(checkpoint, use_reentrant=False))
+
+    def can_recompute_itself(self, module: nn.Module) -> bool:
+        return any(base.__name__ == "GradientCheckpointingLayer" for base in type(module).__mro__)
 
     def origin(self, x: Array) -> Array | None:
         base = private.base_of(x) if private.is_view(x) else x  # a write to a view drops the hooks of the view

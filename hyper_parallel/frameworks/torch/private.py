@@ -667,7 +667,12 @@ def break_graph() -> None:
         torch._dynamo.graph_break()
 
 
-# Masks of transformers. They are here and not in hf/, since a program that writes its own plan never imports that.
+# Masks and layers of transformers. They are not in hf/, since a program that writes its own plan never imports that.
+
+
+def switch_on_checkpointing(layer: nn.Module, function: Kernel) -> None:
+    """For one `GradientCheckpointingLayer`, where the public way does so for all of a model's."""
+    layer.gradient_checkpointing, layer._gradient_checkpointing_func = True, function
 
 
 def pass_on_mask_lengths(masking: ModuleType, mark: Callable[[int, Tensor], int]) -> bool:

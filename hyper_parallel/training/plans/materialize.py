@@ -31,18 +31,18 @@ def materialize(
     modules: Modules, model: Module, mesh: DeviceMesh, tensors: Sequence[Declared], initialize: bool
 ) -> None:
     """Run the initialisers. What gets no value stops the forward pass."""
-    before = [_writes(each.new) for each in tensors]
+    before = [writes_to(each.new) for each in tensors]
     wanted = [each for each in tensors if not each.is_covered and (initialize or not each.slots[0].is_parameter)]
     if wanted:
         modules.initialize(model, [(each.slots[0].tensor, each.new) for each in wanted])
     unwritten, references = [], References(modules, model)
     for (slots, new, ends_plain, _), writes in zip(tensors, before):
-        is_unwritten = _writes(new) == writes
+        is_unwritten = writes_to(new) == writes
         if ends_plain:
             modules.carry(new, new.shards[0])
             references.redirect(slots, new, new.shards[0])
         current = modules.current(slots[0])
-        unwritten.append((slots[0]._replace(tensor=current), _writes(current) if is_unwritten else None))
+        unwritten.append((slots[0]._replace(tensor=current), writes_to(current) if is_unwritten else None))
     _Guard(mesh, unwritten).install(model)
 
 
@@ -50,7 +50,7 @@ def _shards(tensor: Operand) -> list[Array]:
     return tensor.shards if isinstance(tensor, DTensor) else [tensor]
 
 
-def _writes(tensor: Operand) -> Hashable:
+def writes_to(tensor: Operand) -> Hashable:
     """A value that changes when `tensor` is written."""
     first = _shards(tensor)[0]
     return storage_of(tensor).version if isinstance(tensor, DTensor) else 0, framework_of(first).version(first)
@@ -97,4 +97,4 @@ def _is_blank(slot: Slot, writes: Hashable) -> bool:
     if shards and framework_of(shards[0]).dtype(shards[0]).is_inexact:
         with modules.no_grad():
             return any(bool((shard != shard).any()) for shard in shards)
-    return bool(shards) and tensor is slot.tensor and _writes(tensor) == writes
+    return bool(shards) and tensor is slot.tensor and writes_to(tensor) == writes

@@ -2,13 +2,15 @@
 
 import difflib
 import fnmatch
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from hyper_parallel.base import LayoutError
 from hyper_parallel.base.modules import Module, Modules, Slot, joined
-from hyper_parallel.layout import DeviceMesh, Layout, Placement, converted
+from hyper_parallel.layout import Blocked, DeviceMesh, Layout, Placement, WrittenEntry, converted
+from hyper_parallel.training.plans.recomputing import recompute
 from hyper_parallel.training.plans.styles import Setup, Style
 from hyper_parallel.training.plans.wrappers import innermost, lora_layouts, original_paths, wrapped_by
 
@@ -49,7 +51,19 @@ def layout_from(spec: LayoutLike, mesh: DeviceMesh, ndim: int) -> Layout:
         return Layout.from_placements(mesh, spec, ndim)
     if isinstance(spec, Style):
         raise LayoutError(f"{spec} describes a layer. Let the pattern match the layer, not one of its tensors.")
-    return Layout.from_device_mesh(mesh)(*(spec if isinstance(spec, (tuple, list)) else (spec,)))
+    entries = spec if isinstance(spec, (tuple, list)) else (spec,)
+    return Layout.from_device_mesh(mesh)(*(_entry_from(entry, mesh) for entry in entries))
+
+
+def _entry_from(entry: Any, mesh: DeviceMesh) -> WrittenEntry:
+    """Plans also take the spellings that suit JSON: "dp+tp" for two axes, and a dict of the arguments of `Blocked`."""
+    if isinstance(entry, str) and "+" in entry and entry not in mesh.mesh_dim_names:
+        return tuple(name.strip() for name in entry.split("+"))
+    if not isinstance(entry, Mapping):
+        return cast(WrittenEntry, entry)
+    if "axes" not in entry or not set(entry) <= {"axes", "groups", "unit", "sizes"}:
+        raise LayoutError(f'{entry!r} cannot be a layout entry. Give "axes", and any of "groups", "unit" and "sizes".')
+    return Blocked(**{**entry, "axes": _entry_from(entry["axes"], mesh)})
 
 
 def is_placements(spec: LayoutLike) -> bool:
@@ -66,11 +80,18 @@ def resolve_plan(modules: Modules, model: Module, mesh: DeviceMesh, plan: Plan) 
     layer_names, tensor_names = _layer_names(layers, originals), _tensor_names(modules, layers, originals)
     resolved = ResolvedPlan()
     entries_by_name: dict[str, list[tuple[str, LayoutLike]]] = {}
+    recomputed: dict[str, bool] = {}
     for pattern, spec in plan.items():
         glob, colon, end = pattern.partition(":")
-        if colon and end not in ENDS:
-            raise LayoutError(f'The plan\'s pattern {pattern!r} ends in {end!r}. Use ":input" or ":output".')
-        if colon:
+        if colon and end not in (*ENDS, "recompute"):
+            raise LayoutError(
+                f'The plan\'s pattern {pattern!r} ends in {end!r}. Use ":input", ":output" or ":recompute".'
+            )
+        if end == "recompute":
+            if not isinstance(spec, bool):
+                raise LayoutError(f"The plan's entry {pattern!r} is {spec!r}. Make it True or False.")
+            recomputed.update(dict.fromkeys(_paths(glob, layer_names, "module"), spec))
+        elif colon:
             resolved.ends.update({(path, end): spec for path in _paths(glob, layer_names, "module")})
         elif isinstance(spec, Style):
             for outer in _paths(glob, layer_names, "module"):
@@ -81,6 +102,7 @@ def resolve_plan(modules: Modules, model: Module, mesh: DeviceMesh, plan: Plan) 
         else:
             for path in _paths(glob, tensor_names, "parameter or buffer"):
                 entries_by_name.setdefault(path, []).append((pattern, spec))
+    resolved.setups += [(path, functools.partial(recompute, path)) for path, wanted in recomputed.items() if wanted]
     groups = modules.tied_slots(model)
     agreed = [(group, _agreed_layout(group, entries_by_name, mesh)) for group in groups]
     written = {slot.path: layout for group, layout in agreed if layout is not None for slot in group}

@@ -1,0 +1,39 @@
+"""The parts of a training step that the search for a plan writes for the user."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.base.dry import keeps_values
+
+
+def hollow_like(x: Tensor) -> Tensor:
+    """In a dry run, a tensor without memory that can stand for `x`. A small buffer keeps its values."""
+    if isinstance(x, nn.Parameter):
+        return nn.Parameter(torch.empty(x.shape, dtype=x.dtype, device="cpu"), x.requires_grad)
+    if x.is_cpu and keeps_values(math.prod(x.shape), "f" if x.is_floating_point() else "i"):
+        return x.detach().clone()
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu")
+
+
+def adamw(parameters: Sequence[Tensor]) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters)
+
+
+def differentiate(loss_fn: Callable[[], Tensor], parameters: Sequence[Tensor]) -> tuple[Tensor, None]:
+    """The loss. Its gradients are added to the parameters' own."""
+    loss = loss_fn()
+    loss.backward()
+    return loss.detach(), None
+
+
+def with_gradients_on(loss_fn: Callable[[], Tensor], parameters: Sequence[Tensor]) -> None:
+    with torch.enable_grad():
+        loss_fn()
+
+
+def update(optimizer: torch.optim.Optimizer, gradients: None) -> None:
+    optimizer.step()
+    optimizer.zero_grad()
