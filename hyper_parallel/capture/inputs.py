@@ -1,12 +1,13 @@
 """What one call of a compiled function starts from, and the key under which its recording is kept."""
 
+import zlib
 from collections.abc import Hashable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from hyper_parallel.capture.frontend import Frontend
 from hyper_parallel.capture.snapshot import Snapshot
-from hyper_parallel.capture.state import Arguments, Path, Walk, spelled
+from hyper_parallel.capture.state import BUFFERS, Arguments, Path, Walk, spelled
 
 
 class Signature:
@@ -33,6 +34,9 @@ def _shown(item: Any) -> str:
     parts = item if isinstance(item, tuple) else (item,)
     if isinstance(parts[0], type) and issubclass(parts[0], (list, tuple, dict, set)):
         return f"a {parts[0].__name__} of {parts[1] // (1 + issubclass(parts[0], dict))} items"
+    if isinstance(parts[0], type) and issubclass(parts[0], BUFFERS):
+        dtype, shape, content = parts[1]
+        return f"an array of {dtype}{list(shape)} with checksum {zlib.crc32(repr(content).encode()):08x}"
     return " ".join(str(part) for part in parts if not isinstance(part, type) or len(parts) == 1)[:120]
 
 

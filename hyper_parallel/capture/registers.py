@@ -6,6 +6,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from hyper_parallel.base import Array, is_array
 from hyper_parallel.capture.inputs import Inputs
 from hyper_parallel.capture.state import Unrecordable, tags_of
@@ -54,7 +56,7 @@ class Registers:
 
     def is_leaf(self, value: object) -> bool:
         return isinstance(value, (DTensor, *self.inputs.frontend.opaque)) or (
-            is_array(value) and type(value).__module__ != "numpy"
+            is_array(value) and not isinstance(value, (np.ndarray, np.generic))
         )
 
     def add(self, x: Any, value: Value | None = None, shards: list[Value] | None = None) -> Register:

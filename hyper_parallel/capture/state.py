@@ -213,6 +213,8 @@ class Walk:
         if isinstance(value, BUFFERS):
             self.buffers.append((value, digest(value)))
             self.signature.append((kind, self.buffers[-1][1]))
+            for name, item in self._attributes(value, path).items():  # a subclass may have some, such as a mask
+                self.visit(item, (path, name))
         elif isinstance(value, (DTensor, self._opaque)) or find_framework(value) is not None:
             self.leaves.append(value)
             self.leaf_paths.append(path)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from hyper_parallel.base import Kernel
 from hyper_parallel.capture.state import MISSING, Unrecordable, attributes_of, is_constant, items_of, kind_of, slots_of
 
@@ -125,7 +127,7 @@ def _recipe(value: Any) -> tuple[Any, ...]:
         return kind, list(value)
     if isinstance(value, tuple):
         return getattr(kind, "_make", kind), tuple(value)
-    if kind.__name__ == "ndarray":
+    if isinstance(value, np.ndarray):
         return (value.copy().copy,)
     base: Any = next((each for each in (OrderedDict, dict, list) if isinstance(value, each)), object)
     try:

@@ -102,6 +102,11 @@ def _array(_):
     return lambda x: x * torch.tensor(values) * float(values[0]), values.fill
 
 
+def _mask(_):
+    values = np.ma.masked_array(np.arange(4.0), [False] * 4)
+    return lambda x: x * float(values.sum()), lambda n: values.mask.__setitem__(..., np.arange(4) == n)
+
+
 def _default(_):
     def step(x, factor=1):
         return x * factor
@@ -155,8 +160,8 @@ def _parameter_layout(_):
 
 PLACES = [
     *(_global, _closure, _attribute, _class_attribute, _named_attribute, _slot, _module_attribute, _nested_item, _key),
-    *(_array, _default, _tensor, _tag, _context_variable, _environment, _learning_rate, _training_flag, _hook),
-    _parameter_layout,
+    *(_array, _mask, _default, _tensor, _tag, _context_variable, _environment, _learning_rate, _training_flag),
+    *(_hook, _parameter_layout),
 ]
 
 

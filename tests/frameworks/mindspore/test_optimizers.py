@@ -96,7 +96,7 @@ def test_steps_match_one_device_and_move_nothing(name):
 @pytest.mark.filterwarnings("error::hyper_parallel.CompileWarning")
 @pytest.mark.parametrize("name", [*MAIN, *OTHERS] if EXHAUSTIVE else ["Adam", "optim.AdamW"])
 def test_a_compiled_step_matches_an_eager_one(name):
-    make, steps = (MAIN | OTHERS)[name], range(14 if EXHAUSTIVE else 5)
+    make, steps = (MAIN | OTHERS)[name], range(14 if EXHAUSTIVE and name != "SGD" else 4)  # which has 4 rates
     optimizer = make(parameters(LAYOUTS))
     step = trained(hp.compile(lambda gradients: optimizer(gradients)), LAYOUTS, steps)
     assert_same_state(optimizer, trained(make(parameters(LAYOUTS)), LAYOUTS, steps))

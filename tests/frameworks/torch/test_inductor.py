@@ -213,6 +213,14 @@ def test_what_cannot_be_traced_stays_between_the_graphs(graphs):
     assert any("hyper_parallel.embedding_backward" in graph.code for graph in graphs)
 
 
+def test_a_graph_gets_the_arguments_that_a_function_withholds_from_modes(graphs):
+    def program(compile_):
+        step = compile_(lambda x, weight: nn.functional.l1_loss(x, x.sin(), weight=weight))
+        yield from (step(torch.randn(3), torch.rand(3)) for _ in range(2))
+
+    assert check(program).replayed == 1 and graphs
+
+
 def test_a_recomputed_layer_saves_what_it_did_when_it_was_recorded(graphs):
     def program(compile_):
         step = compile_(lambda x: checkpoint(lambda y: y.sum(1).sin().cos(), x.exp(), use_reentrant=False))

@@ -58,9 +58,13 @@ class _Tracer:
     def trace(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Traced:
         def with_token(*args: Tensor) -> tuple[Tensor, ...]:
             self._token = torch.zeros(1, device=args[0].device if args else "cpu")
-            return *function(*args), self._token
+            # The tracer's own mode would lose the arguments that some functions withhold from modes.
+            with contextlib.ExitStack() as stack:
+                for _ in private.function_modes()[modes:]:
+                    stack.enter_context(private.without_top_mode())
+                return *function(*args), self._token
 
-        self._actions, token = [], carrier.set(self._carry)
+        modes, self._actions, token = len(private.function_modes()), [], carrier.set(self._carry)
         try:
             with self.mode:
                 module = make_fx(with_token)(*inputs)
