@@ -230,8 +230,10 @@ class GraphNode:
 
     @property
     def next_functions(self) -> list[tuple["GraphNode | None", int]]:
-        with _reading_graph():
+        try:
             return [(node and GraphNode(node), output) for node, output in self._native.next_functions]
+        except RuntimeError as error:
+            raise UnreadableGraph from error
 
     def __hash__(self) -> int:
         return hash(self._id)
@@ -242,14 +244,8 @@ class GraphNode:
 
 def edges_of(tensors: Iterable[Array]) -> list[tuple[GraphNode, int]]:
     """Where the gradients of those plain tensors flow in that autograd is recording."""
-    with _reading_graph():
-        return [(GraphNode(node), x._output_index) for x in tensors if is_tracked(x) and (node := x._grad_node)]
-
-
-@contextlib.contextmanager
-def _reading_graph() -> Iterator[None]:
     try:
-        yield
+        return [(GraphNode(node), x._output_index) for x in tensors if is_tracked(x) and (node := x._grad_node)]
     except RuntimeError as error:
         raise UnreadableGraph from error
 
