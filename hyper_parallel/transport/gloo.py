@@ -15,7 +15,7 @@ from hyper_parallel.base import Array, DType, Framework
 from hyper_parallel.transport.base import Collective, Post, even_counts, spans
 from hyper_parallel.transport.gloo_threads import DeferringThreads
 from hyper_parallel.transport.handle import Handle
-from hyper_parallel.transport.host import Channel, Finish, HostEngine
+from hyper_parallel.transport.host import Channel, Finish, HostEngine, Posted
 
 SWAP_BYTES = 1 << 22  # up to here two ranks swap whole buffers: one round beats two that each add half as much
 _SMALL_BYTES = 1 << 16  # about what a socket takes at once
@@ -48,7 +48,7 @@ class Gloo(HostEngine):
         with self._deferring:
             return super().start(collective, xp, post)
 
-    def exchange(self, kind: str, data: np.ndarray, post: Post) -> Finish:
+    def exchange(self, kind: str, data: np.ndarray, post: Post) -> Posted:
         result, place = np.empty(sum(post.receive_counts), data.dtype), post.group.index(post.rank)
         sends = [data] * len(post.group) if kind in ("all_gather", "broadcast") else _cut(data, post.send_counts)
         slots = _cut(result, post.receive_counts)
@@ -59,7 +59,7 @@ class Gloo(HostEngine):
             self._wait(requests)
             return result
 
-        return finish
+        return Posted(finish)
 
     def reduce(
         self, collective: Collective, xp: Framework, dtype: DType, data: np.ndarray, post: Post, channel: Channel

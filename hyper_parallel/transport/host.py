@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,14 @@ T = TypeVar("T")
 Finish = Callable[[], np.ndarray]
 """Waits for messages that have been posted, and gives the buffer that they filled. It keeps their memory alive."""
 
+
+class Posted(NamedTuple):
+    """Messages that are under way."""
+
+    finish: Finish
+    have_arrived: Callable[[], bool] | None = None  # for an engine that moves them only while it is asked this
+
+
 NAP = 5e-4  # seconds between the polls of the background thread while nobody waits for it
 
 
@@ -37,12 +45,11 @@ class Channel(enum.IntEnum):
 class HostEngine(Engine):
     """Works for every framework, on NumPy's view of a buffer. Tensors on an accelerator go through the host."""
 
-    def __init__(self, poll: Callable[[], object] | None = None) -> None:
-        """`poll` lets an engine move its messages, if it has no thread of its own for that."""
-        self.background = Background(poll)
+    def __init__(self) -> None:
+        self.background = Background()
 
     @abc.abstractmethod
-    def exchange(self, kind: str, data: np.ndarray, post: Post) -> Finish:
+    def exchange(self, kind: str, data: np.ndarray, post: Post) -> Posted:
         """Post the messages of a collective that reduces nothing."""
 
     @abc.abstractmethod
@@ -58,7 +65,7 @@ class HostEngine(Engine):
     def run(self, collective: Collective, xp: Framework, post: Post) -> Array:
         dtype, data = xp.dtype(post.buffer), np.ascontiguousarray(xp.to_numpy(post.buffer))
         if collective.reduction is None:
-            result = self.exchange(collective.kind, data, post)()
+            result = self.exchange(collective.kind, data, post).finish()
         else:
             result = self.reduce(collective, xp, dtype, data, post, Channel.CALLER)()
         return _like(result, xp, post.buffer, dtype)
@@ -86,9 +93,10 @@ class Background:
     It is a daemon, unlike an executor's, so that a rank which fails need not wait for peers that never come.
     """
 
-    def __init__(self, poll: Callable[[], object] | None) -> None:
+    def __init__(self) -> None:
         self.is_awaited = False  # whether the caller has nothing better to do with the core
-        self._poll = poll
+        self._moving: dict[weakref.finalize, Callable[[], bool]] = {}  # the posted messages that need polls
+        self._polling = threading.Lock()  # since two threads must not ask about one message at once
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._posted: set[weakref.finalize] = set()
         self._thread = threading.Thread(target=self._serve, name="hyper_parallel background", daemon=True)
@@ -107,24 +115,29 @@ class Background:
 
         return Handle(finish)
 
-    def attend(self, posted: Finish) -> Handle[np.ndarray]:
+    def attend(self, posted: Posted) -> Handle[np.ndarray]:
         """Keep these messages moving. If their handle is dropped, finish them here: the engine uses their memory."""
 
         def abandon() -> None:
             self._posted.discard(watch)
-            self.submit(posted)
+            self._moving.pop(watch, None)
+            self.submit(posted.finish)
 
         def finish() -> np.ndarray:
             watch.detach()
             self._posted.discard(watch)
-            return posted()
+            with self._polling:
+                self._moving.pop(watch, None)
+            return posted.finish()
 
         handle = Handle(finish)
         watch = weakref.finalize(handle, abandon)
         watch.atexit = False
         self._posted.add(watch)
-        if self._poll is not None and len(self._posted) == 1:
-            self.submit(self._poll)  # the thread sleeps while nothing is posted
+        if posted.have_arrived is not None:
+            self._moving[watch] = posted.have_arrived
+            if len(self._moving) == 1:
+                self.submit(self._poll)  # the thread sleeps while nothing moves
         return handle
 
     def drain(self) -> None:
@@ -133,17 +146,22 @@ class Background:
             abandon()
         self.submit(lambda: None).wait()
 
+    def _poll(self) -> None:
+        """Polls take several percent of a core, so they end when the messages are there, however late the wait."""
+        with self._polling:
+            for watch, have_arrived in self._moving.copy().items():
+                if have_arrived():
+                    self._moving.pop(watch, None)
+
     def _serve(self) -> None:
         while True:
             self._serve_one()  # in a frame of its own, so that no buffer outlives its job
 
     def _serve_one(self) -> None:
         try:
-            work, future = self._jobs.get(timeout=NAP if self._poll and self._posted else None)
+            work, future = self._jobs.get(timeout=NAP if self._moving else None)
         except queue.Empty:
-            assert self._poll is not None
-            if self._posted:
-                self._poll()
+            self._poll()
             return
         try:
             future.set_result(work())

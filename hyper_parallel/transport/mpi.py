@@ -9,7 +9,7 @@ from mpi4py import MPI
 from hyper_parallel.base import Array, DType, Framework, framework_named
 from hyper_parallel.transport.base import Collective, Post, even_counts, spans
 from hyper_parallel.transport.engine import Engine
-from hyper_parallel.transport.host import Channel, Finish, HostEngine
+from hyper_parallel.transport.host import Channel, Finish, HostEngine, Posted
 from hyper_parallel.transport.mpi_job import Buffer, Job, PeerLeft
 from hyper_parallel.transport.process import JobSettings, ProcessTransport
 
@@ -51,11 +51,11 @@ class MpiTransport(ProcessTransport):
 
 
 class Mpi(HostEngine):
-    """MPI moves messages only inside its own calls, so the background thread makes some while any are posted."""
+    """MPI moves messages only inside its own calls, so the background thread makes some while any are under way."""
 
     def __init__(self, settings: JobSettings) -> None:
         self._has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-        super().__init__(MPI.COMM_WORLD.Iprobe if self._has_threads else None)
+        super().__init__()
         self.job = Job(settings, self.background if self._has_threads else None)
 
     def prepare_background(self, xp: Framework, dtype: DType, post: Post) -> bool:
@@ -64,7 +64,7 @@ class Mpi(HostEngine):
         self.job.communicator(post.group, Channel.BACKGROUND)
         return True
 
-    def exchange(self, kind: str, data: np.ndarray, post: Post) -> Finish:
+    def exchange(self, kind: str, data: np.ndarray, post: Post) -> Posted:
         """Patterns in which most pairs exchange nothing go point to point, and so need no communicator."""
         job, group = self.job, post.group
         job.begin(group, Channel.CALLER)
@@ -89,7 +89,10 @@ class Mpi(HostEngine):
             job.wait(requests, group)
             return result
 
-        return finish
+        def have_arrived() -> bool:
+            return all(request.Get_status() for request in requests)
+
+        return Posted(finish, have_arrived if self._has_threads else None)
 
     def reduce(
         self, collective: Collective, xp: Framework, dtype: DType, data: np.ndarray, post: Post, channel: Channel
