@@ -67,8 +67,11 @@ def meshes() -> tuple[hp.DeviceMesh, Any]:
 
 @contextlib.contextmanager
 def engine_of(name: str) -> Iterator[None]:
-    """Our collectives go over gloo for a contestant with that word in its name, and over MPI otherwise."""
-    with using_transport(_transports()["gloo"]) if "gloo" in name else contextlib.nullcontext():
+    """Our collectives go over gloo for a contestant with that word in its name, and over MPI otherwise.
+
+    Both host the same rank, so the dispatcher's caches stay warm, as they do in a job.
+    """
+    with using_transport(_transports()["gloo"], keeps_caches=True) if "gloo" in name else contextlib.nullcontext():
         yield
 
 
