@@ -135,7 +135,7 @@ def _parts(modules: Modules, module: Module, path: str, numbers: Mapping[str, in
 def _place(resolved: ResolvedPlan, line: Pipeline, parts: Mapping[str, Module]) -> None:
     """Put each tensor on the first stage that has it. A buffer that belongs to no part stays plain, on all ranks."""
     for position, (slots, layout) in enumerate(resolved.tensors):
-        first, stage = slots[0], line.stage_of(slots[0])
+        first, stage = slots[0], min(map(line.stage_of, slots), key=lambda each: each.number)
         if layout is not None:
             _check_layout(first.path, layout, stage)
         elif first.is_parameter or any(not path or first.path.startswith(f"{path}.") for path in parts):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from hyper_parallel.base import LayoutError
 from hyper_parallel.base.modules import Module, Modules, joined
 from hyper_parallel.training.fully_shard.layers import default_layers
+from hyper_parallel.training.pipeline.order import ordered_children, ordered_walk
 from hyper_parallel.training.plans.resolve import matches
 
 Stages = int | str | Sequence[str] | None
@@ -15,7 +16,7 @@ Stages = int | str | Sequence[str] | None
 
 def stage_numbers(modules: Modules, model: Module, stages: Stages, ranks: int) -> dict[str, int]:
     """The stage of each module, by its path. That of one which has children is the stage of its own tensors."""
-    paths = [path for path, _ in modules.walk(model)]
+    paths = [path for path, _ in ordered_walk(modules, model)]
     if stages is None or isinstance(stages, int):
         count = ranks if stages is None else stages
         _check_count(count, ranks, f"stages is {count}")
@@ -39,7 +40,8 @@ def _check_count(count: int, ranks: int, given: str) -> None:
 
 
 def _balanced_cuts(modules: Modules, model: Module, count: int) -> list[str]:
-    parts = dict(_parts(modules, model, "", set(map(id, default_layers(modules, model)))))
+    share = _total_cost(modules, model) / count
+    parts = dict(_parts(modules, model, "", set(map(id, _layers(modules, model, share)))))
     if len(parts) < count:
         raise LayoutError(
             f"This model has {len(parts)} layers with parameters, too few for {count} stages. Use fewer stages, or "
@@ -49,17 +51,27 @@ def _balanced_cuts(modules: Modules, model: Module, count: int) -> list[str]:
     return [paths[start] for start in balanced_starts(list(parts.values()), count)]
 
 
+def _layers(modules: Modules, module: Module, share: float) -> Iterator[Module]:
+    """The items of the outermost lists of layers. One that is dearer than a stage's `share` gives way to its own."""
+    for layer in default_layers(modules, module):
+        inner = list(_layers(modules, layer, share)) if _total_cost(modules, layer) > share else []
+        yield from inner or [layer]
+
+
+def _total_cost(modules: Modules, module: Module) -> int:
+    return sum(_cost(modules, each) for _, each in modules.walk(module))
+
+
 def _parts(modules: Modules, module: Module, path: str, layers: set[int]) -> Iterator[tuple[str, int]]:
     """The smallest modules that are not cut, in order and with their costs. Those without parameters are left out."""
     below = [each for _, each in modules.walk(module)]
     is_whole = id(module) in layers or (modules.parameters(module) and not any(id(each) in layers for each in below))
     if is_whole and path:
         if any(map(modules.parameters, below)):
-            yield path, sum(_cost(modules, each) for each in below)
+            yield path, _total_cost(modules, module)
         return
-    for name, child in modules.children(module).items():
-        if child is not None:
-            yield from _parts(modules, child, joined(path, name), layers)
+    for name, child in ordered_children(modules, module).items():
+        yield from _parts(modules, child, joined(path, name), layers)
 
 
 def _cost(modules: Modules, module: Module) -> int:
