@@ -272,6 +272,10 @@ class Framework(abc.ABC):
         """Whether autograd is recording what is done to `x`. The answer is the same on all ranks."""
         return False
 
+    def become(self, plain: Array, distributed: Any) -> bool:
+        """Turn the object `plain` into `distributed`, which is used up, if it can be and nothing shares its memory."""
+        return False
+
     def untracked(self, x: Array) -> Array:
         """The memory of `x`, whose use is not being recorded now, such that no later use is recorded either."""
         return x

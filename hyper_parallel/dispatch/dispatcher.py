@@ -125,7 +125,8 @@ def _decide(op: "DistributedOp", func: Kernel, args: Args, kwargs: Kwargs, write
         kernels = [_preprocessing(op, kernel) for kernel in kernels]
     traits = op.returns_view, op.always_aliases, takes_tensors, is_library, op._ignores_old_values
     fit = op._fit_for(verdict.cache_values)
-    return Decision(why, mesh, choice.layouts, verdict.outputs, kernels, writes, *traits)._replace(fit=fit)
+    layer = op._layer_for(verdict.cache_values) if is_library and not takes_tensors and not writes else None
+    return Decision(why, mesh, choice.layouts, verdict.outputs, kernels, writes, *traits)._replace(fit=fit, layer=layer)
 
 
 def _preprocessing(op: "DistributedOp", kernel: Kernel) -> Kernel:

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from hyper_parallel.base import Array, Kernel, framework_of, tree
+from hyper_parallel.base import Array, Kernel, Layer, framework_of, tree
 from hyper_parallel.base.ledger import count_op, ledgers
 from hyper_parallel.base.recording import listener, under_way
 from hyper_parallel.dispatch.describe import is_tensor
@@ -54,6 +54,7 @@ class Decision(NamedTuple):
     ignores_old_values: bool = False  # of the arguments that are overwritten
     needs_dense_moves: bool = False  # whether an operand that moves must be a copy, and not a strided view
     fit: Fit | None = None  # finds the results' shapes, for an op that has a way of its own
+    layer: Layer | None = None  # if the kernels are plain products of shards, whose weight gradients can be put off
 
 
 class _Move(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from hyper_parallel.base import Framework, Kernel, LayoutError, framework_of, tree
+from hyper_parallel.base import Framework, Kernel, Layer, LayoutError, framework_of, tree
 from hyper_parallel.dispatch import registry
 from hyper_parallel.dispatch.choice import Offer
 from hyper_parallel.dispatch.describe import FRACTIONAL, Call, describe, is_tensor
@@ -92,6 +92,10 @@ class DistributedOp:
 
     def _pass_on_order(self, operands: Sequence[Any], result: Any) -> None:
         """Called when an operand is not contiguous on one device, for ops whose results follow its memory order."""
+
+    def _layer_for(self, cache_values: Any) -> Layer | None:
+        """The roles of the arguments, if the call is a plain product with what may be a weight."""
+        return None
 
     def _fit_for(self, cache_values: Any) -> Fit | None:
         """How to find the shapes that the output layouts lack. By default, the ranks share their sizes."""

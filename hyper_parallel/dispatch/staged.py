@@ -5,8 +5,12 @@ rank of the stage, on constants and with no peers, and from then on makes placeh
 """
 
 import contextlib
+import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from hyper_parallel.base import Array, Framework, tree
 from hyper_parallel.base.dry import needs_values
@@ -39,9 +43,6 @@ from hyper_parallel.transport.dry import DryTransport
 
 Decide = Callable[[Args, Kwargs], Decision]
 Run = Callable[[Args, Kwargs], Any]
-
-_PRODUCTS = {"linear": (0, 1, True), "matmul": (0, 1, False), "mm": (0, 1, False), "addmm": (1, 2, False)}
-"""The places of the input and the weight, and whether the weight is (out, in)."""
 
 
 class _Result(NamedTuple):
@@ -86,7 +87,7 @@ class Staged:
         self._xp: Framework = next(filter(is_dtensor, operands)).spec.xp
         self._written = operand_numbers(call[0], writes)
         self._is_mixed = not all(is_dtensor(x) and x.spec.layout.mesh == stage for x in operands)
-        self._product = None if writes or call[1] else _PRODUCTS.get(name)
+        self._unscheduled = stage if writes else _heaviest_stage(operands, stage)
         self._executables: dict[tuple[int, ...], Executable] = {}  # by the hosted ranks, which differ in a rehearsal
         self._outcomes: dict[Hashable, _Outcome] = {}
 
@@ -94,7 +95,8 @@ class Staged:
         not_replayable("runs on a pipeline's stages")
         if self._is_mixed:
             given = tree.leaves_at(self._structure, (args, kwargs))
-            entered = [self._entered(x, number in self._written) for number, x in enumerate(given)]
+            stage = self._unscheduled if running.turn is None else self._stage
+            entered = [self._entered(x, stage, number in self._written) for number, x in enumerate(given)]
             if any(new is not old for new, old in zip(entered, given)):
                 return self._run_entered(given, entered, args, kwargs)
         ranks = hosted(self._stage)
@@ -104,20 +106,14 @@ class Staged:
         outputs = executable.decision.outputs
         if outputs is None or any(layout.shape is None for layout in outputs):
             return self._run_watched(executable, args, kwargs)
-        if self._product and (turn := running.turn) and self._takes_weight(executable, args):
-            product = self._product
-            executable = executable.with_kernels(lambda kernel: turn.product_kernel(kernel, *product))
+        if (layer := executable.decision.layer) and (turn := running.turn):
+            executable = executable.with_kernels(lambda kernel: turn.product_kernel(kernel, layer))
         return executable.run(args, kwargs)
 
     def _executable(self, ranks: tuple[int, ...], args: Args, kwargs: Kwargs) -> Executable:
         if ranks not in self._executables:
             self._executables[ranks] = Executable(self._decide(args, kwargs), args, kwargs)
         return self._executables[ranks]
-
-    def _takes_weight(self, executable: Executable, args: Args) -> bool:
-        """Whether the call is a plain product, with no settings such as a scale."""
-        is_plain = all(arg is None or is_tensor(arg) for arg in args)
-        return is_plain and executable.decision.is_trusted and not executable.decision.takes_tensors
 
     def _run_watched(self, executable: Executable, args: Args, kwargs: Kwargs) -> Any:
         """Run an op that may turn out to have results whose shapes the other stages cannot infer."""
@@ -131,9 +127,9 @@ class Staged:
 
     # Operands from elsewhere
 
-    def _entered(self, x: Operand, is_written: bool) -> Operand:
-        """`x` on the stage, or as it is if it is a plain constant."""
-        stage, name = self._stage, self._name
+    def _entered(self, x: Operand, stage: Stage, is_written: bool) -> Operand:
+        """`x` on `stage`, or as it is if it is a plain constant."""
+        name = self._name
         if not isinstance(x, DTensor):
             if not is_written and not self._xp.needs_grad(x):
                 return x
@@ -195,11 +191,21 @@ class Staged:
         return tree.map_leaves(lambda x: x._replace(spec=x.spec.with_layout(next(layouts))), returned, _is_result)
 
     def _rehearsed(self, args: Args, kwargs: Kwargs, tracked: Sequence[bool]) -> _Outcome:
-        """Floats are 1, which few kernels refuse. Integers are 0, which is a valid index, unless that fails."""
-        try:
+        """Floats are 1, which few kernels refuse. Integers are 0, which is a valid index.
+
+        If that fails, integers are 1, and matrices are the identity, which can be inverted. They then lie as the
+        kernel reads them, since no peer is there to send a part.
+        """
+        with contextlib.suppress(RuntimeError, ArithmeticError):
             return self._rehearsed_with(0, args, kwargs, tracked)
-        except (RuntimeError, ArithmeticError):
+        try:
             return self._rehearsed_with(1, args, kwargs, tracked)
+        except (RuntimeError, ArithmeticError) as error:
+            vars(error).setdefault("__notes__", []).append(
+                f"This came from running {self._name} on constants, to infer what it returns on {self._stage}. If "
+                "their values are the problem, call it on full_tensor()."
+            )
+            raise
 
     def _rehearsed_with(self, integer: int, args: Args, kwargs: Kwargs, tracked: Sequence[bool]) -> _Outcome:
         xp, stage, own = self._xp, self._stage, current_transport().rank
@@ -207,9 +213,15 @@ class Staged:
         given = tree.leaves_at(self._structure, (args, kwargs))
         peerless = using_transport(DryTransport(stage.parent, rank), keeps_caches=True)
         with peerless, taking_turn(None), untraced(), counted(0), _as_one_op(is_rehearsal=True) as op:
-            operands = [_constant(x, rank, integer, each) if is_dtensor(x) else x for x, each in zip(given, tracked)]
+            first = self._executables.get((rank,)) if integer else None
+            layouts = [None] * len(given) if first is None else first.decision.inputs
+            operands = [
+                _constant(x, layout or x.layout, rank, integer, each) if is_dtensor(x) else x
+                for x, layout, each in zip(given, layouts, tracked)
+            ]
             call = tree.replace_at(self._structure, (args, kwargs), iter(operands))
-            returned = self._executable((rank,), *call).run(*call)
+            executable = self._executable((rank,), *call)
+            returned = (Executable(executable.decision, *call) if integer else executable).run(*call)
 
         def described(x: DTensor) -> _Result:
             same = next((number for number, each in enumerate(operands) if each is x), None)
@@ -220,6 +232,16 @@ class Staged:
             return _Result(x.spec, xp.empty((0,), shard), xp.needs_grad(shard), x.whole_strides, same, base)
 
         return _Outcome(tree.map_leaves(described, returned, is_dtensor), op)
+
+
+def _heaviest_stage(operands: Sequence[Operand], latest: Stage) -> Stage:
+    """Without a schedule, a token goes back to a tied table or a cache, rather than those coming to it."""
+    held = Counter[Stage]()
+    for spec in (x.spec for x in operands if isinstance(x, DTensor)):
+        if isinstance(spec.layout.mesh, Stage):
+            held[spec.layout.mesh] += math.prod(spec.shape) * spec.dtype.itemsize
+    [(stage, most)] = held.most_common(1)
+    return stage if most > 2 * (held.total() - most) else latest
 
 
 def moves_on(x: Operand) -> bool:
@@ -245,12 +267,16 @@ def _share_storage(operand: Operand, result: DTensor) -> bool:
     return isinstance(operand, DTensor) and storage_of(operand) is storage_of(result)
 
 
-def _constant(x: DTensor, rank: int, integer: int, is_tracked: bool) -> DTensor:
-    """A tensor like `x`, as `rank` would hold it."""
-    spec, like, xp = x.spec, x.shards[0], x.spec.xp
+def _constant(x: DTensor, layout: Layout, rank: int, integer: int, is_tracked: bool) -> DTensor:
+    """A tensor like `x`, as `rank` would hold it in `layout`."""
+    spec, like, xp = x.spec.with_layout(layout), x.shards[0], x.spec.xp
 
     def make(_: object = None) -> list[Array]:
-        return [xp.full(spec.layout.local_shape(rank), 1 if spec.dtype.is_inexact else integer, like)]
+        shape = spec.layout.local_shape(rank)
+        shard = xp.full(shape, 1 if spec.dtype.is_inexact else integer, like)
+        if integer and spec.dtype.is_inexact and len(shape) > 1:
+            shard = xp.keep(xp.from_numpy(np.eye(shape[-2], shape[-1], dtype=bool), like), shard, 0)
+        return [shard]
 
     tensor: DTensor = xp.wrap(xp.autograd_node(make, lambda _: [None], [like]) if is_tracked else make(), spec)
     tensor.whole_strides = x.whole_strides

@@ -3,7 +3,7 @@
 from hyper_parallel.base import ArgumentError
 from hyper_parallel.layout import Layout, Stage, norm_order
 from hyper_parallel.tensor import DTensor, Operand, Why, hosted, moved, replicated, settled, whole
-from hyper_parallel.tensor.stages import write_placeholder
+from hyper_parallel.tensor.stages import running, write_placeholder
 
 
 def before_write(tensor: DTensor) -> None:
@@ -34,6 +34,8 @@ def assign(destination: Operand, value: Operand, op: str) -> Operand:
             f"{tuple(destination.shape)}. Give it a destination of the result's shape."
         )
     if not isinstance(destination, DTensor):
+        if running.turn is not None and running.turn.takes_over(destination, value, op):
+            return destination
         value.spec.xp.assign(destination, whole(value, Why(op, f"{op} writes {value.spec!r} to a plain tensor")))
         return destination
     spec = destination.spec

@@ -42,9 +42,11 @@ class Contraction(FactorOp):
         """The roles of the arguments, if this call can be that of a linear layer."""
         return None
 
+    def _layer_for(self, cache_values: Call) -> Layer | None:
+        return None if cache_values.kwargs else self.layer_of(cache_values)
+
     def get_expand_impl(self, func: Kernel, infer_result: InferResult, cache_values: Call) -> Kernel | None:
-        layer = None if cache_values.kwargs else self.layer_of(cache_values)
-        kernel = func
+        layer, kernel = self._layer_for(cache_values), func
         if layer is not None and _is_column_parallel(layer, cache_values, infer_result[0][0]):
             kernel = cache_values.tensors[0].xp.with_gradients_apart(func, layer)
         return super().get_expand_impl(kernel, infer_result, cache_values) or (None if kernel is func else kernel)

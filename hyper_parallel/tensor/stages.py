@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from hyper_parallel.base import Array, Framework, Kernel, LayoutError
+from hyper_parallel.base import Array, Framework, Kernel, Layer, LayoutError
 from hyper_parallel.base.tree import Json
 from hyper_parallel.layout import Axis, DeviceMesh, Stage
 from hyper_parallel.tensor.spec import TensorSpec
@@ -33,10 +33,13 @@ class Turn(Protocol):
     def announce(self, stage: Stage, value: Json) -> Json:
         """Likewise for a value that only the ranks of `stage` know."""
 
+    def takes_over(self, plain: Array, value: "DTensor", op: str) -> bool:
+        """Turn a plain tensor into the `value` that `op` writes to it, if that spares reading a stage's value."""
+
     def check_running(self, stage: Stage) -> None:
         """Raise if the turn of `stage` has ended before this point of the forward pass."""
 
-    def product_kernel(self, kernel: Kernel, input_place: int, weight_place: int, is_transposed: bool) -> Kernel:
+    def product_kernel(self, kernel: Kernel, layer: Layer) -> Kernel:
         """The kernel of a product with a weight, which may leave that weight's gradient for later."""
 
 

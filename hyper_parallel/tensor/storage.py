@@ -75,8 +75,12 @@ class CopiedStorage(Storage):
     def expire(self) -> None:
         self.family.copies.discard(self)
         self._write_back = None
+        stale = StaleShards(
+            f"This tensor comes from {self._op}, which had to move data between ranks, and its base has been "
+            "written since, so its values are stale. Take the view again, or copy it before writing the base."
+        )
         for tensor in list(self._members.values()):
-            tensor.shards, tensor._memo = cast(list, _StaleShards(self._op)), None
+            tensor.shards, tensor._memo = cast(list, stale), None
 
 
 class _Family:
@@ -87,17 +91,14 @@ class _Family:
         self.copies: weakref.WeakSet[CopiedStorage] = weakref.WeakSet()
 
 
-class _StaleShards:
-    """Takes the place of an expired copy's shards, so that reading them raises and nothing has to check."""
+class StaleShards:
+    """Takes the place of shards that have expired, so that reading them raises and nothing has to check."""
 
-    def __init__(self, op: str) -> None:
-        self._op = op
+    def __init__(self, message: str) -> None:
+        self._message = message
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise LayoutError(
-            f"This tensor comes from {self._op}, which had to move data between ranks, and its base has been "
-            "written since, so its values are stale. Take the view again, or copy it before writing the base."
-        )
+        raise LayoutError(self._message)
 
     __getitem__ = __iter__ = __len__ = _refuse
 

@@ -27,7 +27,7 @@ MODELS = {"llama": {"tie_word_embeddings": True}, "mixtral": {"num_local_experts
 
 def one_device(kind="llama", **settings):
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES, **HEADS, **MODELS[kind] | settings))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | HEADS | MODELS[kind] | settings))
 
 
 def loaded(plain, folder, mesh, **options):
@@ -64,18 +64,18 @@ def test_a_rank_reads_its_stage_and_the_saved_folder_is_that_of_one_device():
 
 @RANKS.everywhere
 def test_generate_moves_tokens_and_activations_but_no_layer():
-    plain, prompts = one_device(tie_word_embeddings=False), padded(rows(2))
+    plain, prompts = one_device(vocab_size=40), padded(rows(2))
     model = hp.pipeline(copy.deepcopy(plain), mesh_of(pp=2))
-    options = {"attention_mask": prompts["attention_mask"].flip(1), "max_new_tokens": 3, "do_sample": False}
+    options = {"attention_mask": prompts["attention_mask"].flip(1), "max_new_tokens": 3, "num_beams": 2}
     with hp.trace() as trace:
         tokens = model.generate(prompts["input_ids"].flip(1), **options)
     assert tokens.tolist() == plain.generate(prompts["input_ids"].flip(1), **options).tolist()
-    assert not [each for each in trace.collectives if each.op in ("linear", "embedding")]
+    assert max(each.bytes for each in trace.collectives) <= 4 * prompts["input_ids"].shape[1] * 16 * 4 < 40 * 16 * 4
 
 
 def test_stages_with_every_other_axis_and_no_mask(tmp_path, monkeypatch):
     monkeypatch.setattr(LazyMask, "_shard", lambda *_: pytest.fail("A mask was built."))
-    plain, mesh = one_device("mixtral"), mesh_of(dp=2, pp=2, sp=2, tp=2)
+    plain, mesh = one_device("mixtral", output_router_logits=True), mesh_of(dp=2, pp=2, sp=2, tp=2)
     model = loaded(plain, tmp_path, mesh, tp="tp", ep="dp", sp="sp", fully_shard="dp", stages="model.layers.1")
     assert_same_step(model, plain, lambda x: hp.distribute_tensor(x, hp.Layout.from_device_mesh(mesh)("dp", None)))
 

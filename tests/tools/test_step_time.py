@@ -205,9 +205,9 @@ def dry_pipeline(framework, *settings, mesh=None, **options):
 def test_a_pipeline_takes_the_time_of_its_schedule(framework):
     report = dry_pipeline(framework, "1f1b", 8)
     first, last = report.stages
-    assert report.step_seconds == pytest.approx(2 + 8 * 6 + 3)  # the last stage's work, and one turn of the first
+    assert report.step_seconds == pytest.approx(2 + 8 * 6 + 1)  # the first stage's last turn overlaps two products
     assert [(each.rank, each.stages, each.flops / PRODUCT) for each in (first, last)] == [(0, (0,), 40), (1, (1,), 48)]
-    assert (first.idle_seconds, last.idle_seconds, report.idle_share) == pytest.approx((13, 5, 9 / 53))
+    assert (first.idle_seconds, last.idle_seconds, report.idle_share) == pytest.approx((11, 3, 7 / 51))
     sizes = first.memory.parameters, first.memory.gradients, last.memory.gradients
     assert sizes == pytest.approx([2 * WEIGHT] * 3)
     actions = [(activity.kind[0], activity.micro_batch) for activity, start, end in last.timeline if end > start + 1]
@@ -229,7 +229,7 @@ def test_better_schedules_leave_less_idle_time():
         dry_pipeline("torch", *settings).step_seconds
         for settings in ((None, 4), ("1f1b", 4), ("interleaved", 4, 4), ("zero_bubble", 4))
     )
-    assert (alone, usual) == pytest.approx((44, 29))
+    assert (alone, usual) == pytest.approx((44, 27))
     assert 24 <= min(interleaved, putting_off) <= max(interleaved, putting_off) < usual
 
 
@@ -254,14 +254,14 @@ def test_counting_a_steady_state_equals_running_it(monkeypatch, framework, sched
 
 
 def test_the_schedule_is_drawn():
-    report = dry_pipeline("torch", "1f1b", 3, 2, 2)  # of 11 seconds, so that one is 9 columns
+    report = dry_pipeline("torch", "1f1b", 3, 2, 2)  # of 10 seconds, so that one is 10 columns
     text = str(report)
     first, last = (line.split("|")[1] for line in text.splitlines() if line.startswith("rank "))
-    assert last.replace("-", "").replace("=", "") == "." * 9 + "F0B0F1B1F2B2" + "." * 9
-    assert first.startswith("F0-------F1-------...") and first.endswith("...B2=======")
-    assert "idle for 32% of a step" in text and "pipeline idle" in text
+    assert last.replace("-", "").replace("=", "") == "." * 10 + "F0B0F1B1F2B2"
+    assert first.startswith("F0--------F1--------...") and first.endswith("...B2========")
+    assert "idle for 25% of a step" in text and "pipeline idle" in text
     page = report.to_html()
     picture = ET.fromstring(page[page.index("<svg") : page.index("</svg>")] + "</svg>")
     boxes = {box.findtext("title"): box for box in picture.iter("rect")}
-    assert float(boxes["backward of micro-batch 1 on stage 1: 2.00 s"].get("width")) == pytest.approx(2040 / 11, abs=2)
+    assert float(boxes["backward of micro-batch 1 on stage 1: 2.00 s"].get("width")) == pytest.approx(2040 / 10, abs=2)
     assert json.loads(report.to_json())["stages"][1]["timeline"][-1]["end"] <= report.step_seconds

@@ -13,7 +13,7 @@ from hyper_parallel.frameworks.torch.attributes import Attributes
 from hyper_parallel.frameworks.torch.autograd.custom_functions import alias_of
 from hyper_parallel.frameworks.torch.copying import Copyable
 from hyper_parallel.frameworks.torch.primitives import TorchPrimitives
-from hyper_parallel.frameworks.torch.private import make_sparse, make_wrapper, mark_as_parameter
+from hyper_parallel.frameworks.torch.private import has_own_memory, make_sparse, make_wrapper, mark_as_parameter
 from hyper_parallel.frameworks.torch.sparse import SparseDTensor, from_entries
 from hyper_parallel.tensor import TensorSpec
 
@@ -57,6 +57,15 @@ class TorchFramework(TorchPrimitives):
         tensor.shards = shards
         tensor.spec = spec
         return tensor
+
+    def become(self, plain: Array, distributed: TorchDTensor) -> bool:
+        if type(plain) is not torch.Tensor or plain.requires_grad or not has_own_memory(plain):
+            return False
+        try:
+            torch.utils.swap_tensors(plain, distributed)
+        except RuntimeError:  # a graph or a weak reference holds on to it
+            return False
+        return True
 
     def distributed(self, x: Array, distribute: Callable[[Array], Any]) -> Any:
         if not x.is_leaf:

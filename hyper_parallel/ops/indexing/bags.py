@@ -8,10 +8,14 @@ import numpy as np
 
 from hyper_parallel.base import Array, Framework, Kernel, LayoutError, framework_named
 from hyper_parallel.dispatch import Call, DistributedOp, InferResult, Invocation, Offer, Strides, common_mesh
-from hyper_parallel.layout import DeviceMesh, Layout, Split, first_clash
+from hyper_parallel.dispatch.executor import is_elsewhere
+from hyper_parallel.launch.world import current_transport
+from hyper_parallel.layout import DeviceMesh, Layout, Split, Stage, first_clash
 from hyper_parallel.ops.indexing.lookup import global_bounds, localise, never_empty, only_owned
 from hyper_parallel.tensor import DTensor, Operand, Why, hosted, is_dtensor, moved, replicated, wrap
+from hyper_parallel.tensor.moves.crossing import announce
 from hyper_parallel.tensor.routing import OutOfRange, PooledRoute, Route, beside, is_known, route_bags, routing_bytes
+from hyper_parallel.tensor.stages import is_seen_by_all
 
 _NAME = "embedding_bag"
 
@@ -185,10 +189,18 @@ def _first_split(x: Operand, mesh: DeviceMesh) -> Split:
 
 def _at_offsets(offsets: DTensor, entries: int) -> Split | None:
     """The split of so many ids that gives each rank those of its bags. Without values, bags are taken to be alike."""
+    mesh = offsets.device_mesh
+    sizes = _sizes_at(offsets, entries)
+    if isinstance(mesh, Stage) and is_seen_by_all(mesh) and current_transport().has_peers:
+        sizes = announce(mesh, sizes, Why(_NAME, "other stages learn where bags start", asked=True))
+    return None if sizes is None else Split.sized(sizes, offsets.spec.splits[0].axes)
+
+
+def _sizes_at(offsets: DTensor, entries: int) -> list[int] | None:
     xp, mesh, [bags] = offsets.spec.xp, offsets.device_mesh, offsets.spec.splits
     lengths = bags.lengths()
-    if not is_known(offsets.shards[0]):
-        return Split.sized(np.diff(np.cumsum(lengths) * entries // bags.size, prepend=0).tolist(), bags.axes)
+    if is_elsewhere(mesh) or not is_known(offsets.shards[0]):
+        return list(map(int, np.diff(np.cumsum(lengths) * entries // bags.size, prepend=0)))
     read = map(xp.to_numpy, offsets.shards)
     rows = [(own[0], own[-1], int((own[1:] >= own[:-1]).all())) if own.size else (0, 0, 1) for own in read]
     by_part = np.array(rows[:1])
@@ -202,4 +214,4 @@ def _at_offsets(offsets: DTensor, entries: int) -> Split | None:
         return None
     sizes = np.zeros_like(lengths)
     sizes[lengths > 0] = np.diff(filled[:, 0], append=entries)
-    return Split.sized(sizes.tolist(), bags.axes)
+    return list(map(int, sizes))

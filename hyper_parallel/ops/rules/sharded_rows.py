@@ -9,6 +9,7 @@ import numpy as np
 
 from hyper_parallel.base import Array, DType, Framework, Kernel, dtype_named
 from hyper_parallel.dispatch import on_shards
+from hyper_parallel.dispatch.executor import is_elsewhere, result_elsewhere
 from hyper_parallel.layout import Layout, Split, count
 from hyper_parallel.ops.rules.factor import padded
 from hyper_parallel.tensor import DTensor, Why, hosted, is_strict, moved, refuse, wrap
@@ -115,6 +116,8 @@ def on_filled(name: str, kernel: Kernel, args: Sequence[Any], layouts: Sequence[
 
 def viewed(x: DTensor, layout: Layout) -> DTensor:
     """An intermediate value in a layout of another shape, in which every rank holds the same elements in order."""
+    if is_elsewhere(layout.mesh):
+        return result_elsewhere([x], layout)
     xp, ranks = x.spec.xp, hosted(layout.mesh)
     return wrap(xp, [xp.reshape(shard, layout.local_shape(rank)) for shard, rank in zip(x.shards, ranks)], layout)
 

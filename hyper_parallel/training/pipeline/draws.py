@@ -14,9 +14,11 @@ from hyper_parallel.base.generators import set_states, states_of
 from hyper_parallel.base.tree import Json, JsonObject
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.ops.creation.random import global_rngs
-from hyper_parallel.tensor import Why, share_values
+from hyper_parallel.tensor import Why
+from hyper_parallel.tensor.communicate import share_checksums
 
 _WHY = Why("pipeline_step", "ranks agree on their random numbers")
+_MOST_GENERATORS = 4  # those of Python, NumPy and the framework, and of a device that only some ranks may have used
 
 
 class Draws:
@@ -25,10 +27,11 @@ class Draws:
     def __init__(self, xp: Framework, mesh: DeviceMesh) -> None:
         self._rngs = global_rngs([xp.name])
         self._own = states_of(self._rngs)
-        rows = share_values(tuple(sorted(mesh.rank_list)), {k: _seed(v) for k, v in self._own.items()}, _WHY)
-        self._private = [name for name in self._own if all(name in row for row in rows) and _differ(rows, name)]
+        seeds = [*map(_seed, self._own.values()), *[0] * _MOST_GENERATORS][:_MOST_GENERATORS]
+        columns = dict(zip(self._own, zip(*share_checksums(tuple(sorted(mesh.rank_list)), seeds, _WHY))))
+        self._private = [name for name, column in columns.items() if len(set(column)) > 1]
         for name in self._private:
-            self._rngs[name].seed(rows[0][name])
+            self._rngs[name].seed(columns[name][0])
         self._first = self._latest = states_of(self._rngs)
         self._by_stage: dict[int, JsonObject] = {}
         self._at_read: JsonObject | None = None
@@ -60,9 +63,5 @@ class Draws:
             self._rngs[name].seed(_seed(self._own[name]))
 
 
-def _differ(rows: list[JsonObject], name: str) -> bool:
-    return len({row[name] for row in rows}) > 1
-
-
 def _seed(state: Json) -> int:
-    return zlib.crc32((state if isinstance(state, str) else json.dumps(state)).encode())
+    return zlib.crc32((state if isinstance(state, str) else json.dumps(state)).encode()) >> 1  # which fits int32

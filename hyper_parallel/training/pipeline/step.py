@@ -125,7 +125,9 @@ class _Run:
             with restoring(global_rngs()):
                 connect(line, parameters[0], lambda: self._on_last_stage(loss_fn(fresh(parts[0]))))
         self._copies: dict[tuple[int, int], list[Array]] = {}
-        self._step = Step(line.stages, self._passes, Messages(), self._copies, Draws(self._xp, self._mesh))
+        sends_early = not any(parameter.spec.layout.sharded_axes for parameter in parameters)
+        draws = Draws(self._xp, self._mesh)
+        self._step = Step(line.stages, self._passes, Messages(), self._copies, draws, sends_early)
         self._turns: dict[tuple[int, int], StageTurn] = {}
         self._losses: list[DTensor] = []
 
@@ -168,6 +170,7 @@ class _Run:
             stack.callback(on_entry.reset, token)
             stack.enter_context(self._passes.recording())
             stack.enter_context(self._step.draws.forward_pass(turn.stage.number))
+            stack.callback(turn.swap_shards)
             stack.callback(self._check_plain_buffers)
             stack.enter_context(contextlib.suppress(TurnOver))
             loss = self._on_last_stage(self._loss_fn(fresh(micro_batch)))
@@ -179,7 +182,7 @@ class _Run:
 
     def _check_plain_buffers(self) -> None:
         for slot, version in self._plain:
-            if self._xp.version(slot.tensor) != version:
+            if is_dtensor(slot.tensor) or self._xp.version(slot.tensor) != version:
                 raise LayoutError(
                     f"The model writes to its buffer {slot.path}, which lies on no stage, so in hp.pipeline_step each "
                     f"stage would write it again. Put it on its module's stage, by giving hp.pipeline a layout for it: "
@@ -218,7 +221,7 @@ class _Run:
 
     def _collect_ties(self) -> None:
         for tensor, stage in self._ties:
-            if tensor.requires_grad:
+            if id(tensor.shards[0]) in self._passes.leaves:
                 grads = list(map(self._passes.take, self._copies[id(tensor.shards[0]), stage.number]))
                 like, layout = self._passes.detached(tensor.shards[0]), stage.adopted(tensor.spec.layout)
                 home = cast(Stage, tensor.device_mesh)

@@ -10,12 +10,12 @@ import weakref
 from collections.abc import Callable
 from typing import NoReturn
 
-from hyper_parallel.base import Array, Kernel
+from hyper_parallel.base import Array, Kernel, Layer
 from hyper_parallel.base.tree import Json
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import Stage
 from hyper_parallel.tensor import DTensor, TensorSpec
-from hyper_parallel.tensor.stages import placeholder, taking_turn
+from hyper_parallel.tensor.stages import is_seen_by_all, placeholder, taking_turn
 from hyper_parallel.training.pipeline.apply import Pipeline
 from hyper_parallel.training.pipeline.messages import open_channel
 from hyper_parallel.training.pipeline.turns import TurnOver
@@ -64,8 +64,14 @@ class _Survey:
         self.pairs.update(itertools.combinations(range(stage.number, self._count), 2))
         raise TurnOver
 
+    def takes_over(self, plain: Array, value: DTensor, op: str) -> bool:
+        """The survey changes nothing, so it ends at the read that follows, where any of the stages may go on."""
+        if is_seen_by_all(value.device_mesh):
+            self.pairs.update(itertools.combinations(range(self._count), 2))
+        return False
+
     def check_running(self, stage: Stage) -> None:
         """The real turns do that."""
 
-    def product_kernel(self, kernel: Kernel, input_place: int, weight_place: int, is_transposed: bool) -> Kernel:
+    def product_kernel(self, kernel: Kernel, layer: Layer) -> Kernel:
         return kernel

@@ -4,18 +4,21 @@ A stage runs the whole loss function, and computes only its own ops. So it sees 
 stages, in the order in which the other stages see them, and needs no message to learn a shape.
 """
 
+import math
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from hyper_parallel.base import Array, Framework, Kernel, LayoutError
+from hyper_parallel.base import Array, Framework, Kernel, Layer, LayoutError
 from hyper_parallel.base.callsite import user_line
 from hyper_parallel.base.passes import Passes
 from hyper_parallel.base.tree import Json
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import Layout, Stage
-from hyper_parallel.tensor import DTensor, TensorSpec, Why, hosted, wrap
-from hyper_parallel.tensor.stages import placeholder
+from hyper_parallel.tensor import DTensor, TensorSpec, Why, hosted, moved, wrap
+from hyper_parallel.tensor.stages import is_seen_by_all, placeholder
+from hyper_parallel.tensor.storage import StaleShards
 from hyper_parallel.training.pipeline.draws import Draws
 from hyper_parallel.training.pipeline.messages import Messages
 from hyper_parallel.training.pipeline.schedules import BACKWARD, FORWARD, Action
@@ -24,6 +27,7 @@ from hyper_parallel.transport.handle import Handle
 
 _ACTIVATION = Why("pipeline_step", "a tensor enters a later stage", asked=True)
 _GRADIENT = _ACTIVATION.backward()
+_LARGE = 2**16  # elements of a weight, from which its gradient takes far longer than putting that off
 
 Copies = Mapping[tuple[int, int], list[Array]]
 """The shards of a tied parameter on a later stage, by the id of its own first shard and the number of that stage."""
@@ -41,6 +45,7 @@ class Step(NamedTuple):
     messages: Messages
     copies: Copies
     draws: Draws
+    sends_early: bool  # not if layers are split, whose weight gradients are what hides their sums
 
 
 @dataclass
@@ -70,7 +75,10 @@ class _Crossing:
 
 
 class StageTurn:
-    """See `tensor.stages.Turn`. If it `puts_off` weight gradients, `weights` computes them."""
+    """See `tensor.stages.Turn`. If it `puts_off` weight gradients, `weights` computes them.
+
+    Otherwise those of large layers may still come last in `backward`, when the earlier stages have their gradients.
+    """
 
     def __init__(self, step: Step, stage: Stage, micro_batch: int, puts_off: bool) -> None:
         self.stage, self._step, self._micro_batch, self._puts_off = stage, step, micro_batch, puts_off
@@ -82,6 +90,7 @@ class StageTurn:
         self._put_off: list[Callable[[], None]] = []
         self._last_read = 0, ""  # the latest stage whose value was needed, and where. The turns before it have ended
         self._is_in_backward = False
+        self._taken_over: list[tuple[weakref.ref[DTensor], list[Array]]] = []  # with what `swap_shards` gives each
 
     # The forward pass
 
@@ -155,6 +164,28 @@ class StageTurn:
                 copy = wrap(self._xp, shards, target.adopted(tensor.spec.layout))
         return copy
 
+    def takes_over(self, plain: Array, value: DTensor, op: str) -> bool:
+        """As in ``zeros(n).scatter_add_(...)``. Such a tensor belongs to this turn, and is of no use after it."""
+        spec = value.spec
+        if not is_seen_by_all(spec.layout.mesh) or spec.dtype != self._xp.dtype(plain):
+            return False
+        if not self._xp.become(plain, moved(value, spec.layout, Why(op, ""), own=True)):
+            return False
+        stale = StaleShards(
+            f"At {user_line()} {op} wrote to this tensor in hp.pipeline_step, where each stage runs loss_fn itself, "
+            "so it has no one value. Let loss_fn write only to tensors that it makes, or to the model's buffers."
+        )
+        if not self._is_in_backward:
+            self._taken_over.append((weakref.ref(plain), cast(list, stale)))
+        return True
+
+    def swap_shards(self) -> None:
+        """Put the tensors that were taken over out of use after a pass, or back in use for a recomputation."""
+        alive = [(tensor, shards) for reference, shards in self._taken_over if (tensor := reference()) is not None]
+        self._taken_over = [(weakref.ref(tensor), tensor.shards) for tensor, _ in alive]
+        for tensor, shards in alive:
+            tensor.shards = shards
+
     def announce(self, stage: Stage, value: Json) -> Json:
         for target in self._readers(stage):
             if stage == self.stage:
@@ -172,21 +203,22 @@ class StageTurn:
         self._last_read = max(self._last_read, (source.number, user_line()))
         return self._step.stages[source.number + 1 :]
 
-    def product_kernel(self, kernel: Kernel, input_place: int, weight_place: int, is_transposed: bool) -> Kernel:
+    def product_kernel(self, kernel: Kernel, layer: Layer) -> Kernel:
         xp, passes = self._xp, self._step.passes
 
         def run(*operands: Array) -> Array:
-            x, weight = operands[input_place], operands[weight_place]
-            if not self._puts_off or not passes.can_put_off(x, weight):
+            x, weight, _ = layer.operands(operands)
+            is_worthwhile = self._puts_off or (self._step.sends_early and math.prod(weight.shape) >= _LARGE)
+            if not is_worthwhile or not passes.can_put_off(x, weight):
                 return kernel(*operands)
-            result = kernel(*operands[:weight_place], passes.detached(weight), *operands[weight_place + 1 :])
+            result = kernel(*operands[: layer.weight], passes.detached(weight), *operands[layer.weight + 1 :])
             kept, version = [passes.detached(x)], xp.version(x)
 
             def backward(grads: list[Array]) -> list[Array | None]:
                 if xp.version(kept[0]) != version:
                     raise RuntimeError("The input of a linear layer was written in place before its backward pass.")
                 pair = [xp.reshape(each, (-1, each.shape[-1])) for each in (kept.pop(), grads[0])]
-                put_off.append(lambda: passes.add_product(weight, *(pair[::-1] if is_transposed else pair)))
+                put_off.append(lambda: passes.add_product(weight, *(pair[::-1] if layer.is_transposed else pair)))
                 return [grads[0], None]
 
             return xp.differentiable(lambda inputs: [passes.detached(inputs[0])], backward, [result, passes.anchor])[0]
@@ -205,11 +237,16 @@ class StageTurn:
         for each in self._sent:
             each.gradient = messages.receive(xp, each.like, each.layout, self.stage, _GRADIENT)
         seeds = [xp.empty((0,), root) for root in self._roots]
+        self.swap_shards()
         self._step.passes.backward([*self._roots, *self._seeded[0]], [*seeds, *self._seeded[1]])
+        self.swap_shards()
+        self._taken_over = []
         for each in self._received:
             action = Action(BACKWARD, each.source.number, self._micro_batch)
             messages.send(xp, each.gradients(xp), each.layout, each.source, action, _GRADIENT)
         self._sent, self._received, self._roots, self._seeded = [], [], [], ([], [])
+        if not self._puts_off:
+            self.weights()
 
     def weights(self) -> None:
         while self._put_off:

@@ -81,6 +81,15 @@ def test_fully_sharded_stages():
     assert_trains({"pp": 2, "dp": 2}, "1f1b", fully_shard="dp")
 
 
+def test_every_kind_of_dense_layer_puts_off_its_weight_gradient(monkeypatch):
+    from hyper_parallel.base.passes import Passes
+
+    put_off, native = [], Passes.add_product
+    monkeypatch.setattr(Passes, "add_product", lambda *args: put_off.append(args[1].shape) or native(*args))
+    assert_trains({"pp": 2}, "zero_bubble")
+    assert put_off.count((9, 6)) == put_off.count((6, 9)) == 4 * 2
+
+
 def test_deferred_gradients_and_foreign_parameters():
     mesh = hp.init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
     model, ids = hp.pipeline(build(), mesh), ms.Tensor(integers(4, 3, high=11))

@@ -246,6 +246,11 @@ def test_channels_that_connect_on_first_use():
 
         assert_step_matches(model, build(), loss_of, parts, parts)
 
+        def writing(model):
+            return lambda ids: torch.zeros(()).add_(model(ids).mean()) * model.embed(ids).sum()
+
+        assert_step_matches(hp.pipeline(build(), mesh_of(pp=4)), build(), writing, parts, parts)
+
 
 def test_a_buffer_is_written_once_for_each_micro_batch_or_the_step_raises():
     nn = torch.nn
@@ -266,6 +271,45 @@ def test_a_buffer_is_written_once_for_each_micro_batch_or_the_step_raises():
         assert_close(found, expected)
     with pytest.raises(hp.LayoutError, match=r"writes to its buffer calls.*plan=\{'calls': \(None,\)\}"):
         hp.pipeline_step(hp.pipeline(Counting(), mesh_of(pp=2)), x, 2)
+
+
+@RANKS.everywhere
+def test_ops_that_pass_no_rule_and_writes_to_new_plain_tensors():
+    def loss_of(model):
+        def loss(ids):
+            first, last = model.embed(ids), model(ids)
+            total = torch.zeros(2)
+            total[0] = F.embedding_bag(ids.flatten(), model.embed.weight, torch.tensor([0, 3])).sum()
+            for hidden in last, first:  # the first stage has work after each write
+                total = total + torch.zeros(2).scatter_add_(0, hidden.argmax(2).flatten() % 2, hidden[..., 0].flatten())
+            square = last[0, :3, :3] / 50 + torch.eye(3)
+            return total.square().sum() / 100 + last.max() + first.min() + torch.linalg.inv(square).sum()
+
+        return loss
+
+    plan, parts = {"embed.weight": ("tp", None)}, [tokens(2), tokens(3)]
+    assert_step_matches(hp.pipeline(build(), mesh_of(pp=2, tp=2), plan=plan), build(), loss_of, parts, parts)
+
+
+def test_a_tensor_from_outside_that_loss_fn_writes_to_is_refused():
+    model, count = hp.pipeline(build(), mesh_of(pp=2)), torch.zeros(())
+    with pytest.raises(hp.LayoutError, match="write only to tensors that it makes"):
+        hp.pipeline_step(lambda ids: count.add_(model(ids).sum().detach()) * 1, tokens(), 2)
+
+
+def test_large_layers_send_the_gradient_of_their_input_first(monkeypatch):
+    from hyper_parallel.frameworks.torch.autograd.passes import TorchPasses
+
+    def add_product(*args):
+        sent.append(len(trace.collectives))
+        native(*args)
+
+    reference, x = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(2))), torch.randn(4, 256)
+    model, sent, native = hp.pipeline(copy.deepcopy(reference), mesh_of(pp=2)), [], TorchPasses.add_product
+    monkeypatch.setattr(TorchPasses, "add_product", add_product)
+    with hp.trace() as trace:
+        assert_step_matches(model, reference, lambda m: lambda x: m(x).square().mean(), x, x.chunk(2), micro_batches=2)
+    assert len(sent) == 4 and "backward" in trace.collectives[sent[0] - 1].reason
 
 
 @RANKS.everywhere
@@ -336,6 +380,43 @@ def test_a_step_sends_a_tied_weight_once_and_sums_gradients_once():
     assert sum("tied" in reason for reason in reasons) == 2
     assert sum("replicas are summed" in reason for reason in reasons) == 2  # one for each stage
     assert sum("enters a later stage" in reason for reason in reasons) == 4 * 2 * 2  # and the skip, there and back
+
+
+def test_a_step_without_gradients_gives_a_tied_weight_none():
+    model = hp.pipeline(build(), mesh_of(pp=2))
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_close(hp.pipeline_step(loss_of(model), [tokens()]), loss_of(build())(tokens()))
+    assert all(each.grad is None for each in model.parameters())
+
+
+def test_a_stack_of_layers_inside_a_list_is_cut_too():
+    nn = torch.nn
+    stack = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8), 4, enable_nested_tensor=False)
+    hp.pipeline(nn.Sequential(nn.Embedding(3, 4), stack, nn.Linear(4, 3)), mesh_of(pp=2))
+    assert [layer.linear1.weight.device_mesh.number for layer in stack.layers] == [0, 0, 1, 1]
+
+
+def test_stages_follow_the_order_in_which_modules_run():
+    nn = torch.nn
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.LayerNorm(3)
+            self.layers, self.norm = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), nn.LayerNorm(3)
+
+        def prepared(self, x):
+            return self.norm(x)
+
+        def forward(self, x):
+            return self.head(self.layers(self.prepared(x))).sum()
+
+    for stages in None, "layers.1":
+        model = hp.pipeline(Model(), mesh_of(pp=2), "pp", stages)
+        with hp.trace() as trace:
+            hp.pipeline_step(model, [torch.ones(2, 3)])
+        assert sum("enters a later stage" in each.reason for each in trace.collectives) == 2  # there and back
 
 
 def test_stages_are_balanced_by_products():

@@ -20,6 +20,9 @@ class TorchPasses(Passes):
         super().__init__()
         self.anchor = self.leaf(torch.empty(0))
 
+    def watch(self, parameters: Sequence[Parameter]) -> None:
+        super().watch(parameters if torch.is_grad_enabled() else ())
+
     def leaf(self, x: Tensor) -> Tensor:
         leaf = x.detach().requires_grad_()
         leaf._accumulator = None  # it is none of the user's plain leaves
@@ -61,7 +64,7 @@ class TorchPasses(Passes):
     def finish(self, unused: Collection[int]) -> None:
         """Ranks must agree on which parameters have gradients, so those of other stages get placeholders."""
         elsewhere = [each for i, each in enumerate(self.parameters) if i not in unused and not hosted(each.device_mesh)]
-        shards = [each.shards[0] for each in elsewhere if not _has_gradient(each)] if torch.is_grad_enabled() else []
+        shards = [each.shards[0] for each in elsewhere if not _has_gradient(each)]
         with self.accumulating():
             self.backward(shards, list(map(torch.empty_like, shards)))
         accumulators.end_pass()

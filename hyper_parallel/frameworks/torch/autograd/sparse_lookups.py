@@ -16,6 +16,7 @@ from torch.nn import functional
 from hyper_parallel.base import Kernel, LayoutError
 from hyper_parallel.base.dry import needs_values
 from hyper_parallel.dispatch import first_shard
+from hyper_parallel.dispatch.executor import is_elsewhere
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
 from hyper_parallel.frameworks.torch.autograd.sparse_sums import delivered, summed
 from hyper_parallel.frameworks.torch.sparse import native_sparse
@@ -50,6 +51,8 @@ def _adapt_lookup(dense: Adapter, spread: Spread, func: Kernel, /, *args: Any, *
     is_pending = isinstance(weight, DTensor) and weight.layout.is_partial()
     is_leaf = first_shard(weight).is_leaf  # a gathered parameter is one, but the shards that it holds are not
     if not (torch.is_grad_enabled() and weight.requires_grad and is_leaf) or is_pending:
+        return func(**arguments | {"sparse": False})
+    if isinstance(weight, DTensor) and is_elsewhere(weight.device_mesh):  # a placeholder has no rows to be sparse in
         return func(**arguments | {"sparse": False})
     result = func(**arguments | {"sparse": False, "weight": weight.detach(), "scale_grad_by_freq": False})
     return _with_sparse_gradient(func.__name__, result, arguments, spread)
