@@ -1,10 +1,16 @@
 import atexit
+import functools
 import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+from tests.support import tracing
+
+tracing.install()
+
 import pytest
+from _pytest.assertion import rewrite
 
 from hyper_parallel.dispatch import fallback, registry
 from tests.support.frameworks import FRAMEWORKS, Tensors
@@ -15,6 +21,7 @@ collect_ignore = ["device"]  # unless it is asked for; test_device_suite.py runs
 
 gc.set_threshold(100_000)  # a full collection walks the millions of objects that the frameworks load
 atexit.register(gc.freeze)  # and so would the interpreter as it ends
+rewrite.rewrite_asserts = functools.partial(tracing.measuring, False, rewrite.rewrite_asserts)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,6 +32,27 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("processes" if on_ranks else item.nodeid.partition("::")[0]))
         if on_ranks:
             item.add_marker(pytest.mark.timeout(2 * JOB_SECONDS))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    return (yield from tracing.measuring_hook(False))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop():
+    """Coverage is measured in tests and as their fixtures are set up, and not in pytest between them."""
+    return (yield from tracing.measuring_hook(False))
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_fixture_setup():
+    return (yield from tracing.measuring_hook(True))
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_pyfunc_call(pyfuncitem):
+    return (yield from tracing.measuring_hook(not pyfuncitem.get_closest_marker("unmeasured")))
 
 
 @pytest.fixture(autouse=True)

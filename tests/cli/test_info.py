@@ -5,7 +5,8 @@ from hyper_parallel.cli import info
 from hyper_parallel.cli.main import main
 
 
-def test_it_lists_frameworks_engines_and_devices(capsys):
+def test_it_lists_frameworks_engines_and_devices(capsys, monkeypatch):
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # the probes run none of our code
     assert main(["info"]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert lines["numpy"] == np.__version__

@@ -12,6 +12,8 @@ from tests.conformance.tiny_models import declares_a_plan, model_types
 from tests.support.processes import Ranks
 from tests.training.checkpoint.support import shared_folder
 
+pytestmark = pytest.mark.unmeasured
+
 RANKS = Ranks(2)
 
 

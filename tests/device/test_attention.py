@@ -9,6 +9,8 @@ from torch.nn import functional
 import hyper_parallel as hp
 from tests.device.support import assert_same
 
+pytestmark = pytest.mark.unmeasured
+
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-1)], ids=str)
 @pytest.mark.parametrize(("queries", "is_causal"), [(("dp", "tp"), True), (("dp", "tp"), False), (None, False)])

@@ -7,6 +7,8 @@ from torch.utils.data import DataLoader
 import hyper_parallel as hp
 from tests.device.support import assert_same
 
+pytestmark = pytest.mark.unmeasured
+
 
 def test_local_batches_are_joined_and_padded_on_the_device(device, layout):
     parts = [torch.ones(2, 1), None, torch.ones(1, 2, device=device)]

@@ -22,6 +22,8 @@ from hyper_parallel.tools import layout_cases
 from tests.device import stand_in
 from tests.device.support import HAS_GPU, TAKES_ALL, devices_of, thinned
 
+pytestmark = pytest.mark.unmeasured
+
 ROOT = Path(__file__).parents[2]
 LAYOUTS_PER_SAMPLE = 10 if TAKES_ALL else 2
 MINDSPORE_ONLY = ["elementwise.updates"]  # PyTorch's optimizers are in test_training.py

@@ -9,6 +9,8 @@ from torch import nn
 import hyper_parallel as hp
 from tests.device.support import assert_same
 
+pytestmark = pytest.mark.unmeasured
+
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
 def test_a_step_matches_one_device(schedule, device):

@@ -10,6 +10,8 @@ transformers = pytest.importorskip("transformers")
 
 from tests.hf.test_pretrained import assert_saves_alike, one_device  # noqa: E402
 
+pytestmark = pytest.mark.unmeasured
+
 
 def test_loading_and_saving(layout, device, tmp_path):
     one_device("mixtral").save_pretrained(tmp_path / "start")

@@ -7,6 +7,8 @@ import hyper_parallel as hp
 from tests.device.support import TAKES_ALL, devices_of, whole
 from tests.hf.test_trainer import llama, padded, rows
 
+pytestmark = pytest.mark.unmeasured
+
 
 @pytest.mark.skipif(not TAKES_ALL, reason="slow on the stand-in")
 def test_training_resuming_and_predicting(device, tmp_path):

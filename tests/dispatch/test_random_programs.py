@@ -20,6 +20,8 @@ from tests.support.frameworks import FRAMEWORKS, Tensors, mint, to_numpy, torch
 from tests.support.processes import Ranks
 from tests.support.samples import EXHAUSTIVE
 
+pytestmark = pytest.mark.unmeasured
+
 MESHES = (hp.Layout((2, 2), ("x", "y")), hp.Layout((4,), ("x",)))
 SIZES = (1, 2, 3, 4, 5, 6)  # most leave shards uneven or empty
 LENGTH, RUNS = 12, 3

@@ -7,6 +7,8 @@ import pytest
 import hyper_parallel as hp
 from tests.support.processes import ROOT
 
+pytestmark = pytest.mark.unmeasured
+
 
 def printed_losses(example, capsys, *argv):
     with hp.trace() as trace:

@@ -9,6 +9,8 @@ from tests.support.frameworks import torch
 from tests.support.processes import ROOT
 from tests.support.sweeps import EXHAUSTIVE
 
+pytestmark = pytest.mark.unmeasured
+
 WORDS = ["<end>", "north", "east", "south", "west"]
 TEXT = "north east south west\n" * 4 + "north east"
 RUNS = ["--mesh=dp=2,pp=2 --micro-batches=2", "--mesh=dp=2", "--mesh=tp=2 --lora=4", "--mesh=pp=2 --lora=4"]

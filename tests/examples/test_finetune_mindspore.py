@@ -11,8 +11,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.support.frameworks import floats
-from tests.support.processes import ROOT, run_script
+from tests.support.processes import ROOT, Ranks, run_script
 from tests.support.sweeps import EXHAUSTIVE
+
+pytestmark = pytest.mark.unmeasured
 
 STEPS = 20 if EXHAUSTIVE else 4  # on one mesh. A run that is stopped and resumed always takes all 20.
 WORDS = [f"w{number}" for number in range(13)]
@@ -37,7 +39,7 @@ def prepare(folder, **settings):
     return [folder / "text", "--model", folder, "--batch", 3, "--length", 7, "--lr", 0.005]
 
 
-def simulated(*arguments, **settings):
+def trained(*arguments, **settings):
     from examples.finetune_mindspore import main
 
     with tempfile.TemporaryDirectory() as folder:
@@ -53,25 +55,27 @@ def on_processes(ranks, folder, *arguments):
 
 @functools.cache
 def curve():
-    return simulated("--mesh", "1x1")
+    return trained("--mesh", "1x1")
 
 
 def test_it_learns_and_dropout_is_on():
     assert len(curve()) == 20
     assert np.mean(curve()[-3:]) < 0.7 * curve()[0]
-    [without] = simulated("--mesh", "1x1", "--stop", 1, embd_pdrop=0, attn_pdrop=0, resid_pdrop=0)
+    [without] = trained("--mesh", "1x1", "--stop", 1, embd_pdrop=0, attn_pdrop=0, resid_pdrop=0)
     assert abs(without - curve()[0]) > 0.01
 
 
 @pytest.mark.parametrize("mesh", ["dp=2", "tp=2", "dp=2,tp=2"])
 def test_simulated_meshes_give_one_curve(mesh):
-    assert simulated("--mesh", mesh, "--stop", STEPS) == pytest.approx(curve()[:STEPS], abs=1e-3)
+    assert trained("--mesh", mesh, "--stop", STEPS) == pytest.approx(curve()[:STEPS], abs=1e-3)
+
+
+on_four = Ranks(4).add(trained, "--mesh", "dp=2,tp=2", "--stop", STEPS)
 
 
 @pytest.mark.processes
-def test_four_processes_give_that_curve(tmp_path):
-    found = on_processes(4, tmp_path, "--mesh", "dp=2,tp=2", "--stop", STEPS)
-    assert found == pytest.approx(curve()[:STEPS], abs=1e-3)
+def test_four_processes_give_that_curve():
+    assert on_four() == [pytest.approx(curve()[:STEPS], abs=1e-3)] * 4
 
 
 @pytest.mark.processes
@@ -79,16 +83,16 @@ def test_stopping_and_resuming_on_another_mesh_continues_it(tmp_path):
     first = on_processes(2, tmp_path, "--mesh", "tp=2", "--stop", 10, "--save", tmp_path / "run")
     second = on_processes(2, tmp_path, "--mesh", "dp=2", "--resume", tmp_path / "run")
     assert first + second == pytest.approx(curve(), abs=1e-3)
-    assert simulated("--mesh", "1x1", "--resume", tmp_path / "run") == pytest.approx(curve()[10:], abs=1e-3)
+    assert trained("--mesh", "1x1", "--resume", tmp_path / "run") == pytest.approx(curve()[10:], abs=1e-3)
 
 
 def test_it_resumes_with_another_batch_size(tmp_path):
-    simulated("--mesh", "1x1", "--stop", 1, "--save", tmp_path)
+    trained("--mesh", "1x1", "--stop", 1, "--save", tmp_path)
     with pytest.warns(UserWarning, match="The text starts over.*batch_size is 2 here but was 3"):
-        assert len(simulated("--mesh", "1x1", "--stop", 2, "--batch", 2, "--resume", tmp_path)) == 1
+        assert len(trained("--mesh", "1x1", "--stop", 2, "--batch", 2, "--resume", tmp_path)) == 1
 
 
 @pytest.mark.parametrize(("flag", "value"), [("--mesh", "pp=2"), ("--length", "9")])
 def test_bad_arguments_are_named(flag, value):
     with pytest.raises(ValueError, match=f"{flag} is {value}"):
-        simulated(flag, value)
+        trained(flag, value)

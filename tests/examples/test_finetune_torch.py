@@ -14,6 +14,8 @@ from tests.support.frameworks import torch
 from tests.support.processes import ROOT, Ranks
 from tests.support.sweeps import EXHAUSTIVE
 
+pytestmark = pytest.mark.unmeasured
+
 
 @functools.cache
 def example():

@@ -9,6 +9,8 @@ import hyper_parallel as hp
 from tests.support.frameworks import floats, ops, torch
 from tests.support.sweeps import EXHAUSTIVE
 
+pytestmark = pytest.mark.unmeasured
+
 JOIN = {"numpy": np.concatenate, "torch": lambda xs, dim: torch.cat(xs, dim), "mindspore": lambda xs, d: ops.cat(xs, d)}
 TANH = {"numpy": np.tanh, "torch": lambda x: x.tanh(), "mindspore": lambda x: x.tanh()}
 LARGEST = {"numpy": lambda x, dim: x.max(dim), "torch": lambda x, dim: x.amax(dim), "mindspore": lambda x, d: x.amax(d)}

@@ -29,9 +29,18 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support import tracing
+
 ROOT = Path(__file__).parents[2]
 JOB_SECONDS = 1200
 _STARTUP = Path(__file__).with_name("startup")
+# On real ranks these tests reach no code that they do not reach simulated, so coverage is not measured there.
+_UNMEASURED = (
+    *("capture", "compat", "conformance", "dispatch", "examples", "hf", "ops"),
+    *("frameworks/mindspore", "frameworks/torch/autograd", "frameworks/torch/test_capture.py"),
+    *("training/fully_shard", "training/plans", "transport/test_composed_ops_on_ranks.py"),
+    *("transport/test_ops_on_ranks.py", "tensor/test_routing.py"),
+)
 _JOBS = {}
 _THIS = ["-m", "tests.support.processes"]
 
@@ -216,8 +225,10 @@ def _run_rank(folder):
     wanted = pickle.loads(Path(folder, "calls").read_bytes())
     calls = [_test_module(path)._jobs[job]._calls[index] for path, job, index in wanted]
     Path(folder, "started").touch()
-    for index, (function, args) in enumerate(calls):
-        Path(folder, f"{index}-{transport.rank}").write_bytes(pickle.dumps(function(*args)))
+    for index, ((path, *_), (function, args)) in enumerate(zip(wanted, calls)):
+        is_measured = not any(Path(path).is_relative_to(ROOT / "tests" / each) for each in _UNMEASURED)
+        result = tracing.measuring(is_measured, function, *args)
+        Path(folder, f"{index}-{transport.rank}").write_bytes(pickle.dumps(result))
         share_values(tuple(range(transport.world_size)), None, Why("the end of a test", "ranks keep in step"))
 
 

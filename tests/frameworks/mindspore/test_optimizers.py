@@ -1,5 +1,6 @@
 """MindSpore's own optimizers on distributed parameters, against the same on one device."""
 
+import random
 import warnings
 
 import numpy as np
@@ -79,7 +80,12 @@ def assert_same_state(found, wanted):
             assert len({x.to_local(rank).asnumpy().tobytes() for rank in range(4)}) == 1
 
 
-@pytest.mark.parametrize("name", [*MAIN, *OTHERS])
+# Each of `nn`'s has a kernel of its own. The experimental ones are made of the same few ops, and are slow to compile.
+COMPOSED = [name for name in OTHERS if name.startswith("optim.")]
+LEFT_OUT = [] if EXHAUSTIVE else random.Random(0).sample(COMPOSED, 6)
+
+
+@pytest.mark.parametrize("name", [name for name in MAIN | OTHERS if name not in LEFT_OUT])
 def test_steps_match_one_device_and_move_nothing(name):
     make = (MAIN | OTHERS)[name]
     optimizer = make(parameters(LAYOUTS))

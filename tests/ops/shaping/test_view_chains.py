@@ -14,6 +14,8 @@ from hyper_parallel.tools.layout_cases import MESHES, laid_out, layouts_of
 from tests.support.frameworks import to_numpy
 from tests.support.views import numbered
 
+pytestmark = pytest.mark.unmeasured
+
 SHAPES = [(6, 4), (2, 3, 4), (1, 12), (5, 1, 6), (36,), (4, 4, 2)]
 ALL_MESHES = [*MESHES, hp.Layout((6, 1), ("x", "y")), hp.Layout((3, 2), ("x", "y")), hp.Layout((1, 2), ("x", "y"))]
 

@@ -12,6 +12,9 @@ _RANK = os.environ.get("PMI_RANK") or os.environ.get("RANK") or os.environ.get("
 if "DEFERRED_COVERAGE_CONFIG" in os.environ and _RANK in ("0", "1"):
     import coverage
 
+    from tests.support import tracing
+
     os.environ["COVERAGE_PROCESS_CONFIG"] = os.environ["DEFERRED_COVERAGE_CONFIG"]
     coverage.process_startup()
     del os.environ["COVERAGE_PROCESS_CONFIG"]
+    tracing.install()
