@@ -123,7 +123,7 @@ def find_ties(
     memories = {i: memory for i, memory in plain.items() if memory is not None}
     groups = [
         _located([listed[i] for i in group], [memories[i] for i in group])
-        for group in overlapping(memories)
+        for group in sorted(overlapping(memories), key=min)  # and not by address, which differs between ranks
         if any(listed[i].layout is not None for i in group)
     ]
     return [_tie(modules, group, written) for group in (*groups, *_distributed_groups(modules, mesh, listed))]

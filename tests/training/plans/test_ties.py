@@ -190,3 +190,14 @@ def test_ties_on_processes():
         model, reference = hp.shard_module(pair(views), mesh, plan), pair(views)
         assert_trains_alike(model, reference)
         assert_trains_alike(hp.shard_module(model, mesh, {"a": (None, "tp")}), reference)
+
+
+@RANKS.test
+def test_ranks_take_ties_in_one_order_wherever_they_lie_in_memory():
+    memory, model = np.zeros(8, np.float32), torch.nn.Module()
+    first, second = (memory[:2], memory[5:]) if hp.current_rank() else (memory[6:], memory[:3])
+    for name, part in {"a": first, "b": first, "c": second, "d": second}.items():
+        model.register_parameter(name, torch.nn.Parameter(torch.from_numpy(part)))
+    hp.shard_module(model, hp.Layout((2,), ("tp",)), {"a": ("tp",), "c": ("tp",)})
+    (model.b.sum() + model.d.sum()).backward()  # which compares what each rank has distributed
+    assert model.d.grad.full_tensor().tolist() == [1, 1, 1]
