@@ -15,7 +15,6 @@ from benchmarks.models import COLUMNS, ROWS, Decoder
 from hyper_parallel.tools.calibration import calibrate, node_mesh
 
 VOCABULARY, BATCH, LENGTH, MICRO_BATCHES = 1024, 8, 128, 4
-ROUNDS = 2  # at each of five times
 TENSOR_PARALLEL = {f"blocks.*.{name}": hp.ColumnParallel("tp") for name in COLUMNS} | {
     f"blocks.*.{name}": hp.RowParallel("tp") for name in ROWS
 }
@@ -42,12 +41,16 @@ PLANS: dict[str, tuple[str, Spread]] = {
 }
 
 
+def batch() -> Tensor:
+    return torch.randint(VOCABULARY, (BATCH, LENGTH + 1))
+
+
 def loss_of(model: nn.Module, ids: Tensor) -> Tensor:
     return F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
 
 
 def build(spread: Spread, mesh: hp.DeviceMesh) -> tuple[nn.Module, torch.optim.Optimizer, Tensor]:
-    model, ids = spread(decoder(), mesh), torch.randint(VOCABULARY, (BATCH, LENGTH + 1))
+    model, ids = spread(decoder(), mesh), batch()
     if "dp" in mesh.mesh_dim_names:
         ids = hp.distribute_tensor(ids, mesh, [hp.Shard(0)])
     return model, torch.optim.AdamW(model.parameters(), lr=1e-4), ids
@@ -73,19 +76,33 @@ def compared(link: str) -> Iterator[Result]:
     races = []
 
     def take_steps(_: str = "") -> None:
-        races.append(race(steps, ROUNDS, 1, warm_up=0))
+        races.append(race(steps, 1, 1, warm_up=0))
 
     machine = calibrate(node_mesh("cpu", RANKS), "torch", "float32", take_steps)
+    take_steps()
     take_steps()
     estimates = {name: hp.dry_run(*run, machine=machine).step_seconds for name, run in runs.items()}
     timings = {name: np.concatenate([each[name] for each in races]) for name in steps}
     measured = {name: float(np.median(times)) for name, times in timings.items()}
+    fastest = min(measured, key=measured.get)
+    found, to_fastest = found_against(steps[fastest], machine)
+    chosen = min(estimates, key=estimates.get)
+    estimates["found"], measured["found"] = found.report.step_seconds, np.median(to_fastest) * measured[fastest]
+
     worst = max(abs(estimates[name] / measured[name] - 1) for name in estimates)
     detail = ", ".join(f"{name} {estimates[name]:.2f} for {measured[name]:.2f}" for name in estimates) + " s"
     yield Result.of(f"the worst error of a step's estimated time, {link}", [worst], 0.25, detail=detail)
-    chosen, fastest = min(estimates, key=estimates.get), min(measured, key=measured.get)
-    measure = f"the time of the plan that is ranked first {link}, to the fastest's"
+    measure = f"the time of the hand plan that is ranked first {link}, to the fastest's"
     yield Result.of(measure, timings[chosen] / timings[fastest], 1.1, detail=f"{chosen}, to {fastest}")
+    yield Result.of(f"the time of find_plan's plan {link}, to the fastest hand plan's", to_fastest, 1.1, detail=fastest)
+
+
+def found_against(rival: Callable[[], None], machine: hp.Machine) -> tuple[hp.FoundPlan, np.ndarray]:
+    """The plan that is found for `machine`, and for each round the time of its step to that of `rival`."""
+    mesh = hp.init_device_mesh("cpu", (RANKS,), mesh_dim_names=("ranks",))
+    found = hp.find_plan(decoder(), lambda model: loss_of(model, batch()), mesh, machine=machine)
+    timings = race({"found": functools.partial(step, False, *build(found.apply, mesh)), "rival": rival}, 7, 1, 0)
+    return found, (timings["found"] / timings["rival"])[2:]  # the first rounds warm it up
 
 
 def measure() -> Iterator[Result]:

@@ -266,7 +266,7 @@ class _Link:
         """How much of a gather and a reduction is hidden by products that take longer than they do."""
         bench, xp = self._bench, self._bench.xp
         x = bench.array(bench.width, bench.width)
-        calls = [self._call(kind, self._part) for kind in ("all_gather", "reduce_scatter")]
+        calls = [self._call(kind, -(-self._part // 2)) for kind in ("all_gather", "reduce_scatter")]
 
         def both(products: int, collectives: list[tuple[Collective, list[Post]]]) -> Array:
             handles = [start_collective(collective, xp, posts) for collective, posts in collectives]
@@ -277,8 +277,10 @@ class _Link:
 
         alone = bench.seconds({"product": lambda: both(1, []), "link": lambda: both(0, calls)}, 3)
         products = round(1.5 * alone["link"] / alone["product"]) + 1
-        seconds = bench.seconds({"products": lambda: both(products, []), "both": lambda: both(products, calls)})
-        return min(max(1 - (seconds["both"] - seconds["products"]) / alone["link"], 0.0), 1.0)
+        probes = {"products": lambda: both(products, []), "both": lambda: both(products, calls)}
+        samples = bench.samples(probes, bench.calls(probes), 2 * _ROUNDS)
+        lost = statistics.median(sample["both"] - sample["products"] for sample in samples)
+        return min(max(1 - lost / alone["link"], 0.0), 1.0)
 
     def _part_for_timing(self) -> int:
         """The elements that one member has for another: enough to time, and no more than a slow link can bear."""

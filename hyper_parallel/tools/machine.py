@@ -80,7 +80,12 @@ class Machine:
     # Prices
 
     def collective_seconds(self, kind: str, axes: Sequence[str], ranks: int, received_bytes: float) -> float:
-        """The time of a collective among so many `ranks` along `axes`, on the slowest of their links."""
+        """The time of a collective among so many `ranks` along `axes`, with the host's unless a queue hides that."""
+        host = 0.0 if self.asynchronous or ranks < 2 else self.collective_overhead
+        return host + self.link_seconds(kind, axes, ranks, received_bytes)
+
+    def link_seconds(self, kind: str, axes: Sequence[str], ranks: int, received_bytes: float) -> float:
+        """Its time on the slowest of their links."""
         if ranks < 2:
             return 0.0
         return rounds_of(kind, ranks) * self.latency_along(axes) + received_bytes / self.bandwidth_along(kind, axes)

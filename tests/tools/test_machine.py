@@ -19,11 +19,13 @@ def test_a_collective_pays_the_latency_of_its_rounds_and_goes_at_the_slowest_pac
     assert seconds("all_reduce", ["tp"], 1, 700) == 0
 
 
-def test_a_queue_hides_the_hosts_time_for_a_kernel():
+def test_a_queue_hides_the_hosts_time():
     host = hp.Machine(flops=10, memory_bandwidth=2, kernel_overhead=5, asynchronous=False)
     device = dataclasses.replace(host, asynchronous=True)
     assert [host.kernel_seconds(*work) for work in ((10, 2), (100, 20))] == [7, 25]
     assert [device.kernel_seconds(*work) for work in ((10, 2), (100, 20))] == [5, 20]
+    on_host, queued = (each.collective_seconds("all_gather", ["dp"], 2, 8) for each in (host, device))
+    assert on_host - queued == pytest.approx(host.collective_overhead)
 
 
 @pytest.mark.parametrize(

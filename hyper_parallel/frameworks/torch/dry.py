@@ -28,8 +28,25 @@ _outcomes: BoundedCache["_Outcome"] = BoundedCache(2**15)  # meta kernels are sl
 def shapes_only(ledger: Ledger) -> Iterator[None]:
     """In this block new tensors are hollow, and `ledger` counts them. Older ones and the generator stay unchanged."""
     updating = register_optimizer_step_pre_hook(lambda *_: None if ledger.phase == "setup" else ledger.enter("update"))
-    with updating, torch.random.fork_rng(devices=[]), counting(ledger), _ShapesOnly(ledger):
+    with updating, torch.random.fork_rng(devices=[]), counting(ledger), _copying_deeply(), _ShapesOnly(ledger):
         yield
+
+
+@contextlib.contextmanager
+def _copying_deeply() -> Iterator[None]:
+    """PyTorch's deep copy of a real tensor insists on getting a real one."""
+    original = Tensor.__deepcopy__
+
+    def deep_copy(x: Tensor, memo: dict[int, Any]) -> Tensor:
+        if type(x) is not Tensor or x.is_meta or not x.is_leaf:
+            return original(x, memo)
+        return x.detach().clone().requires_grad_(x.requires_grad)
+
+    Tensor.__deepcopy__ = deep_copy
+    try:
+        yield
+    finally:
+        Tensor.__deepcopy__ = original
 
 
 class _Traits(NamedTuple):

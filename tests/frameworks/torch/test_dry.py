@@ -122,3 +122,11 @@ def test_a_tensor_on_the_meta_device_takes_a_hollow_operand():
     found = []
     hp.dry_run(lambda mesh: mesh, step, {"dp": 2})
     assert found and all(x.is_meta and x.shape == (3,) for x in found)
+
+
+def test_a_real_model_with_plain_tensor_attributes_can_be_copied():
+    model, copies = torch.nn.Linear(4, 4), []
+    model.small, model.large = torch.arange(3), torch.ones(100, 100, requires_grad=True)
+    report = hp.dry_run(lambda mesh: copy.deepcopy(model), lambda twin: copies.append(twin.small.tolist()), {"tp": 2})
+    assert copies == [[0, 1, 2]] and report.memory.peak >= model.large.nbytes
+    assert copy.deepcopy(model.large).sum() == 10000
