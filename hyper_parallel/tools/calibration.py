@@ -206,6 +206,8 @@ def _overheads(bench: _Bench, machine: Machine) -> dict[str, float]:
     Where the host runs the kernels too, they take the caches from the code around a collective, so it needs real ones.
     """
     framework, mesh = bench.xp.name, bench.mesh
+    if WITHIN in mesh.mesh_dim_names:  # which names a machine's links, and so cannot name an axis of a dry run
+        mesh = init_device_mesh(mesh.device_type, mesh.shape, rank_list=mesh.rank_list)
     probes = importlib.import_module(f"hyper_parallel.frameworks.{framework}.probes")
     axis = [name for name in mesh.mesh_dim_names if mesh.size(name) > 1][-1]
     few = _Model(2, 16, 1)

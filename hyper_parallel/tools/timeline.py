@@ -107,9 +107,7 @@ class _Rank:
     def _start(self, transfer: Transfer, activity: Activity) -> _Flight:
         shared, group = self._shared, transfer.group
         axes, members = transfer.axes, sum(rank in group for rank in shared.ranks)
-        seconds = shared.machine.link_seconds(
-            transfer.kind, axes, len(group), max(transfer.received, transfer.sent)
-        )
+        seconds = shared.machine.link_seconds(transfer.kind, axes, len(group), max(transfer.received, transfer.sent))
         self._host += shared.machine.collective_overhead
         behind = self._host - self.now if shared.machine.asynchronous else shared.machine.collective_overhead
         self._communicate(max(behind, 0.0), activity)
