@@ -41,9 +41,14 @@ def user_line(start: FrameType | None = None) -> str:
 
 def user_stack() -> tuple[Line, ...]:
     """All the user's lines that led here, from the innermost. Without any, the thread's outermost line."""
-    frames = list(_frames(sys._getframe(1)))  # with its own, all their locals would last until a garbage collection
-    own = [frame for frame in frames if not _is_library(frame.f_globals.get("__name__", ""))]
-    return tuple([(frame.f_code.co_filename, frame.f_lineno) for frame in own or frames[-1:]])
+    lines = []
+    frame: FrameType | None
+    for frame in stack_tops(sys._getframe(1)):  # with its own, all their locals would last until a garbage collection
+        while frame is not None:
+            if not _is_library(frame.f_globals.get("__name__", "")):
+                lines.append((frame.f_code.co_filename, frame.f_lineno))
+            outermost, frame = frame, frame.f_back
+    return tuple(lines) or ((outermost.f_code.co_filename, outermost.f_lineno),)
 
 
 def model_call() -> dict[str, Any] | None:

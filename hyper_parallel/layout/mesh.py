@@ -1,5 +1,6 @@
 """A grid of ranks with named axes."""
 
+import functools
 import math
 import operator
 from collections import Counter
@@ -101,8 +102,7 @@ class DeviceMesh:
 
     def other_axes(self, used: Iterable[Axis]) -> tuple[Axis, ...]:
         """The axes and sub-axes that `used` leaves free."""
-        taken = tuple(used)
-        return tuple(rest for axis in self.axes for rest in axis.minus(taken))
+        return _left_free(self.axes, tuple(used))
 
     # Coordinates. A position is an index into `rank_list`; a part is a row-major coordinate over some axes.
 
@@ -169,6 +169,11 @@ class DeviceMesh:
         if self.device_type != "cpu":
             items.append(f"device={self.device_type}")
         return f"DeviceMesh({', '.join(items)})"
+
+
+@functools.lru_cache(maxsize=4096)
+def _left_free(axes: tuple[Axis, ...], taken: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    return tuple(rest for axis in axes for rest in axis.minus(taken))
 
 
 def _rebuilt(
