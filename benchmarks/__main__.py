@@ -36,10 +36,11 @@ NAMES = (
     "fully_shard_memory",
     "plain_check",
     "scaling",
+    "search",
     "pretrained",
     "checkpoints",
 )
-OTHER_RANKS = {"mindspore_op": 1, "mindspore_dry_run": 1, "pretrained": 4, "fully_shard_memory": 4}
+OTHER_RANKS = {"mindspore_op": 1, "mindspore_dry_run": 1, "search": 1, "pretrained": 4, "fully_shard_memory": 4}
 
 
 def measured(name: str) -> list[Result]:

@@ -13,6 +13,7 @@ Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _MAX_RANKS = 2**20
 _DEFAULT_NAMES = {1: ("tp",), 2: ("dp", "tp"), 3: ("dp", "sp", "tp")}
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])(ib?|b)?|b|bytes)?")
 _AXIS = re.compile(r"(?:([A-Za-z_]\w*)=)?([0-9]+)")
 # An x separates sizes when it follows one and does not begin the name of an axis such as x or xy.
 _SEPARATOR = re.compile(r"(?<=[0-9])\s*[xX*](?:\s+|(?=[0-9]))|\s*,\s*|\s+")
@@ -27,6 +28,17 @@ def positive(text: str) -> int:
 
 def dtype_name(text: str) -> str:
     return DTYPES.get(text.lower(), text.lower())
+
+
+def parse_size(text: str) -> float:
+    """Bytes. As on a data sheet GB is 10**9 and GiB is 2**30, which a bare G is too, as for other commands."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if match is None or not 0 < float(match[1]) < math.inf or (not match[2] and float(match[1]) < 1e4):
+        raise ValueError(
+            f"Cannot read the size {text!r}. Write a positive number and its unit, as in 80GiB or 79.5 GB."
+        )
+    base = 1000 if match[3] == "b" else 1024
+    return float(match[1]) * base ** " kmgt".index(match[2] or " ")
 
 
 def parse_mesh(text: str) -> DeviceMesh:

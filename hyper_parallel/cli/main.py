@@ -20,7 +20,7 @@ _EXAMPLES = """examples:
   hyper-parallel demo --mesh dp=2,tp=2       generate text with a sharded GPT-2
   hyper-parallel run -n 4 train.py --lr 0.1  run a script on four local ranks
   hyper-parallel show --mesh dp=2,tp=3 --shape 5,7 --layout dp,tp
-  hyper-parallel plan config.json --mesh dp=128,tp=8 --batch 128 --seq 4096
+  hyper-parallel plan config.json --devices 64 --per-node 8 --memory 80GiB
   hyper-parallel calibrate -n 4              measure this machine, for the time of a step
   hyper-parallel export checkpoint/ model/   write a checkpoint as whole tensors
   hyper-parallel info                        see which frameworks and engines are installed

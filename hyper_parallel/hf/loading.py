@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -34,6 +34,11 @@ Axes = str | Sequence[str] | None
 _PLACING = ("device_map", "device_mesh", "distributed_config", "tp_plan", "tp_size", "max_memory", "offload_folder")
 
 
+@runtime_checkable
+class _Found(Protocol):
+    def apply(self, model: Any, mesh: DeviceMesh, *, initialize: bool) -> Any: ...
+
+
 @torch.inference_mode(False)  # under which lazy tensors could have no views
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
@@ -45,7 +50,7 @@ def from_pretrained(
     pp: str | None = None,
     stages: Stages = None,
     fully_shard: Axes = None,
-    plan: Plan | None = None,
+    plan: Plan | _Found | None = None,
     model_class: Any = AutoModelForCausalLM,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
@@ -59,7 +64,7 @@ def from_pretrained(
         sp: the mesh axis that splits the sequence.
         pp: the mesh axis along which `hp.pipeline` puts the layers, on the `stages` that it is given.
         fully_shard: the axis for `hp.fully_shard`, which also gets `param_dtype` and `reduce_dtype`.
-        plan: a plan to use in place of the one that `tp`, `ep` and `sp` would give.
+        plan: a plan to use in place of the one that `tp`, `ep` and `sp` would give, or all that `hp.find_plan` found.
         model_class: whose ``from_pretrained`` builds the model. It gets `kwargs`, such as ``dtype``, ``revision``,
             ``attn_implementation`` and fields of the config.
     """
@@ -72,6 +77,8 @@ def from_pretrained(
         )
     if plan is not None and (tp or ep or sp):
         raise LayoutError("plan= takes the place of tp=, ep= and sp=. Pass either the plan or the axes.")
+    if isinstance(plan, _Found) and (pp or fully_shard):
+        raise LayoutError("A plan from hp.find_plan has its own pipeline and fully_shard. Change those fields instead.")
     if stages is not None and pp is None:
         raise LayoutError(f"stages={stages!r} is an option of pp=, which is None. Name the pipeline's axis.")
     for name, axes in {"tp": tp, "ep": ep, "sp": sp, "fully_shard": fully_shard}.items():  # before any download
@@ -83,7 +90,9 @@ def from_pretrained(
     weights = _take_weights(model)
     if plan is None:
         plan = plans.plan(model, tp=tp, ep=ep, sp=sp) if tp or ep or sp or isinstance(model, PreTrainedModel) else {}
-    if pp is not None:
+    if isinstance(plan, _Found):
+        plan.apply(model, mesh, initialize=False)
+    elif pp is not None:
         pipeline(model, mesh, pp, stages, plan=plan, fully_shard=fully_shard, initialize=False, **precision)
     elif fully_shard is None:
         shard_module(model, mesh, plan, initialize=False)

@@ -32,14 +32,9 @@ class Workload:
     schedule: str = "1f1b"
 
     def build(self, mesh: DeviceMesh) -> tuple[PreTrainedModel, torch.optim.Optimizer | None, DeviceMesh]:
-        with no_init_weights():  # some initialisers draw until their values are in range, which a dry run cannot tell
-            model = AutoModelForCausalLM.from_config(self.config, dtype=getattr(torch, self.dtype))
-        model.tie_weights()
+        model = self._model()
         for parameter in model.parameters():
             nn.init.zeros_(parameter)
-        self._check_positions(model)
-        model.train(not self.inference)
-        model.loss_type = "ForCausalLM"  # which GPT-2 would otherwise fall back to with a warning
         if self.recompute:  # later releases have the first name
             enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
             enable({"use_reentrant": False})
@@ -71,6 +66,24 @@ class Workload:
             model(tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+
+    def declared(self) -> PreTrainedModel:
+        """The model without storage, for `hp.find_plan`."""
+        with torch.device("meta"):
+            return self._model()
+
+    def loss(self, model: PreTrainedModel, micro_batches: int = 1) -> torch.Tensor:
+        """The step for that, on one of so many micro-batches."""
+        tokens = torch.zeros(-(-self.batch // micro_batches), self.seq, dtype=torch.int64)
+        return model(tokens, labels=tokens, use_cache=False).loss
+
+    def _model(self) -> PreTrainedModel:
+        with no_init_weights():  # some initialisers draw until their values are in range, which a dry run cannot tell
+            model = AutoModelForCausalLM.from_config(self.config, dtype=getattr(torch, self.dtype))
+        model.tie_weights()
+        self._check_positions(model)
+        model.loss_type = "ForCausalLM"  # which GPT-2 would otherwise fall back to with a warning
+        return model.train(not self.inference)
 
     def _micro_batches_on(self, mesh: DeviceMesh) -> int:
         rows = self.batch // math.prod(map(mesh.size, _among(mesh, "dp", "ep")))

@@ -1,43 +1,32 @@
 """`hp.find_plan`: takes the quickest plans by estimate, and holds them against dry runs."""
 
-import dataclasses
 import functools
 import math
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from hyper_parallel.base import LayoutError
 from hyper_parallel.base.display import readable_bytes
-from hyper_parallel.base.ledger import ledgers
-from hyper_parallel.base.modules import Module, is_module, modules_of
+from hyper_parallel.base.modules import Module, modules_of
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.search.copies import (
     OptimizerFactory,
     Step,
-    framework_name,
-    hollow_copy,
-    stepping,
-    trained_parameters,
-    without_fallback_warnings,
 )
-from hyper_parallel.search.graph import Graph
 from hyper_parallel.search.patterns import Writer
-from hyper_parallel.search.recording import record
 from hyper_parallel.search.result import FoundPlan
 from hyper_parallel.search.space import Candidate, Space
-from hyper_parallel.search.strategies import AxisStrategies
+from hyper_parallel.search.subject import Subject
 from hyper_parallel.search.tables import Tables
 from hyper_parallel.search.totals import Setting
-from hyper_parallel.tensor import is_dtensor
-from hyper_parallel.tools.dry_report import DryRun
-from hyper_parallel.tools.dry_run import checked_bandwidths, dry_run, host_mesh
+from hyper_parallel.tools.dry_run import checked_bandwidths, host_mesh
 from hyper_parallel.tools.machine import Machine, machine_for
 from hyper_parallel.training.pipeline.cuts import stage_numbers
 
 _CALLS_TO_TRY = 300  # a step of few calls is cheap to dry-run, so more of its plans are
 _MOST_TRIALS = 8
 _SECOND_TRIES = 2  # for a larger step, whose first plan is much slower than its estimate
+_FEW_ENTRIES = 4
 _UNSCHEDULED = 1.5
 _CLOSE = 1.25  # a plan whose estimate is so much slower than the best may still be quicker
 
@@ -81,61 +70,6 @@ def checked_memory(memory: object) -> float:
     return float(memory)
 
 
-class Subject:
-    """A model and its step, with what is known of them on any mesh."""
-
-    def __init__(self, model: Module, step: Step, optimizer: OptimizerFactory | None = None) -> None:
-        _check_arguments(model, step, optimizer)
-        self.model, self.step, self.framework = model, step, framework_name(model)
-        self.optimizer = optimizer or stepping(self.framework).adamw
-        with without_fallback_warnings():
-            self.graph = Graph(record(model, step, self.optimizer))
-        self._strategies: dict[int, AxisStrategies] = {}
-
-    def along(self, size: int) -> AxisStrategies:
-        if size not in self._strategies:
-            dims = next((each.dims for each in self._strategies.values()), None)
-            with without_fallback_warnings():
-                self._strategies[size] = AxisStrategies(self.graph, self.framework, size, dims)
-        return self._strategies[size]
-
-    def dry_run(self, found: FoundPlan, mesh: DeviceMesh, machine: Machine) -> DryRun:
-        """That of a whole step with the optimizer, on a machine that knows the links of this mesh."""
-        steps = stepping(self.framework)
-
-        def build(mesh: DeviceMesh) -> tuple[Module, Any]:
-            model = found.apply(hollow_copy(self.model), mesh)
-            ledgers[-1].counts_meta = True
-            return model, self.optimizer(trained_parameters(model))
-
-        def train(model: Module, optimizer: Any) -> None:
-            if found.micro_batches == 1:
-                result = steps.differentiate(functools.partial(self.step, model), trained_parameters(model))
-            else:
-                result = found.accumulate(model, lambda _: self.step(model), [()] * found.micro_batches)
-            steps.update(optimizer, result[1] if isinstance(result, tuple) else None)
-
-        with without_fallback_warnings():
-            report = dry_run(build, train, mesh, framework=self.framework, machine=machine)
-        links = {axis: machine.bandwidth_along("all_gather", [axis]) for axis in mesh.mesh_dim_names}
-        return dataclasses.replace(report, bandwidth=links)
-
-
-def _check_arguments(model: Module, step: Step, optimizer: OptimizerFactory | None) -> None:
-    slots = modules_of(model).slots(model)
-    if not callable(step) or is_module(step):
-        raise TypeError(f"step must be a function from the model to its loss, but is a {type(step).__name__}.")
-    if optimizer is not None and (not callable(optimizer) or is_module(optimizer)):
-        raise TypeError(
-            f"optimizer must make one from a list of parameters, as `lambda parameters: SGD(parameters, 0.1)` does, "
-            f"but is a {type(optimizer).__name__}."
-        )
-    if sharded := [slot.path for slot in slots if is_dtensor(slot.tensor)]:
-        raise LayoutError(f"find_plan needs a model that is not sharded yet, but {sharded[0]} is distributed.")
-    if not trained_parameters(model):
-        raise ValueError(f"This {type(model).__name__} has no parameter that requires a gradient, so nothing to train.")
-
-
 class Search:
     """The search on one mesh. `machine` knows its links."""
 
@@ -169,11 +103,25 @@ class Search:
             self._spaces[pipeline] = Space(Tables(subject.graph, along, self._machine), setting)
         return self._spaces[pipeline]
 
+    @property
+    def is_possible(self) -> bool:
+        """False if it is for pipelines alone, and the model has too few layers."""
+        return any(map(self._space, self._pipelines))
+
+    @property
+    def least_bytes(self) -> float:
+        """By estimate."""
+        found = (space.without_exclusions().smallest() for space in filter(None, map(self._space, self._pipelines)))
+        return min(each.peak for each in found if each)
+
+    def has_found(self, plan: FoundPlan) -> bool:
+        return any(plan is each for each in self._tried.values())
+
     def least_seconds(self, pipeline: str | None) -> float:
-        """A bound, from the products of the forward pass and those for the gradients of activations."""
+        """A bound: all ranks share the work evenly, and only a pipeline's filling and emptying is added."""
         stages = 1 if pipeline is None else self.mesh.size(pipeline)
-        flops = self.subject.graph.work.flops + self.subject.graph.backward_flops
-        return flops / self._machine.flops / self.mesh.size() * (self._micro_batches + stages - 1)
+        seconds = self._machine.device_seconds(self.subject.graph.work)
+        return seconds / self.mesh.size() * (self._micro_batches + stages - 1)
 
     def estimate(self, limit: float, cutoff: float = math.inf) -> Candidate | None:
         """The quickest plan by estimate."""
@@ -189,50 +137,70 @@ class Search:
         """Stages that only take turns leave most ranks idle, and are worth their limits only if they win clearly."""
         return _UNSCHEDULED if pipeline is not None and self._micro_batches == 1 else 1.0
 
-    def tried(self, candidate: Candidate) -> FoundPlan:
-        """The plan, with the report of its dry run."""
+    def written(self, candidate: Candidate) -> FoundPlan:
         modules, model = modules_of(self.subject.model), self.subject.model
         names = [path for path, _ in modules.walk(model)], [slot.path for slot in modules.slots(model)]
-        found = Writer(candidate.space.tables, self.mesh, *names).written(*candidate[1:4])
+        writer = Writer(candidate.space.tables, self.mesh, *names)
+        return writer.written(candidate.made, candidate.picks, candidate.setting)
+
+    def tried(self, candidate: Candidate) -> FoundPlan:
+        """The plan, with the report of its dry run."""
+        found = self.written(candidate)
         key = repr((found.plan, found.fully_shard, found.pipeline))
         if key not in self._tried:
             found.report = self.subject.dry_run(found, self.mesh, self._machine)
             self._tried[key] = found
-        self._error = _peak(self._tried[key]) - candidate.peak
+        self._error = peak_of(self._tried[key]) - candidate.peak
         return self._tried[key]
 
     def best(self, limit: float) -> FoundPlan:
         fitting = list(self._fitting(limit))
         if not fitting:
-            if _peak(self.smallest) > limit:
-                raise _too_little(self.smallest, limit)
+            if peak_of(self.smallest) > limit:
+                raise too_little(self.smallest, limit)
             return self.smallest
-        return min(fitting, key=lambda found: _seconds(found) * self._handicap(found.pipeline))
+        found, candidate = min(fitting, key=lambda each: seconds_of(each[0]) * self._handicap(each[0].pipeline))
+        room = limit - peak_of(found)
+        for share in (0.97, 0.6):  # what the dry run shows to be left can spare more blocks their recomputation
+            lighter = candidate.space.with_least_recomputation(candidate, candidate.peak + room * share)
+            if lighter.seconds > candidate.seconds * 0.995:
+                break
+            if peak_of(other := self.tried(lighter)) <= limit:
+                return min(found, other, key=seconds_of)
+        return found
 
-    def _fitting(self, limit: float) -> Iterator[FoundPlan]:
+    def _fitting(self, limit: float) -> Iterator[tuple[FoundPlan, Candidate]]:
         """Plans that truly fit. Each dry run corrects the estimate of memory for the next."""
         trials, cutoff, misses = self._trials, math.inf, 0
         for attempt in range(_MOST_TRIALS + 4):
             if (candidate := self.estimate(limit, cutoff)) is None:
-                if attempt or _peak(self.smallest) > limit:
+                if attempt or peak_of(self.smallest) > limit:
                     return
-                yield self.smallest  # so the estimates are too high, as the last dry run has now shown
-                continue
+                continue  # the estimates are too high, as those dry runs have now shown
             found = self.tried(candidate)
-            if _peak(found) > limit:
+            if peak_of(found) > limit:
                 self._error += limit * 0.002 * 2**misses
                 misses += 1
                 continue
-            yield found
+            yield found, candidate
+            if trials == self._trials and len(found.plan) > _FEW_ENTRIES:
+                yield from self._plainer(candidate, limit)
             trials -= 1
-            surprise = _seconds(found) / candidate.seconds
+            surprise = seconds_of(found) / candidate.seconds
             if trials > 0 or (trials > -_SECOND_TRIES and surprise > _CLOSE):
                 candidate.space.exclude(candidate)
                 cutoff = min(cutoff, candidate.seconds * max(surprise, _CLOSE))
             elif trials < 0 or self._error > 0 or limit == math.inf:
                 return
             else:  # there is more room than was thought
-                cutoff = candidate.seconds * 0.99
+                cutoff = candidate.seconds * 0.98
+
+    def _plainer(self, candidate: Candidate, limit: float) -> Iterator[tuple[FoundPlan, Candidate]]:
+        error = self._error
+        if (plainer := candidate.space.plainer(candidate, limit - error)) is not None:
+            found, self._error = self.tried(plainer), error
+            if peak_of(found) <= limit:
+                yield found, plainer
 
     @functools.cached_property
     def smallest(self) -> FoundPlan:
@@ -249,22 +217,22 @@ class Search:
                 heads = sorted(filter(None, [*heads, head.space.smallest()]), key=lambda each: each.peak)
             if not heads or heads[0].peak > bar:
                 break
-        return min(found, key=lambda each: (_peak(each), _seconds(each)))
+        return min(found, key=lambda each: (peak_of(each), seconds_of(each)))
 
 
-def _seconds(found: FoundPlan) -> float:
+def seconds_of(found: FoundPlan) -> float:
     assert found.report is not None
     return found.report.step_seconds
 
 
-def _peak(found: FoundPlan) -> int:
+def peak_of(found: FoundPlan) -> int:
     assert found.report is not None and found.report.memory.peak is not None
     return found.report.memory.peak
 
 
-def _too_little(smallest: FoundPlan, limit: float) -> LayoutError:
+def too_little(smallest: FoundPlan, limit: float) -> LayoutError:
     assert smallest.report is not None
-    memory, peak = smallest.report.memory, _peak(smallest)
+    memory, peak = smallest.report.memory, peak_of(smallest)
     parts = {
         "parameters": memory.parameters,
         "gradients": memory.gradients,

@@ -71,10 +71,10 @@ class Op:
     def is_differentiated(self) -> bool:
         return any(form.needs_grad for form in self.results)
 
-    @property
-    def gradients(self) -> int:
-        """How often the backward pass does the work of the forward pass: once for each factor that needs it."""
-        return min(sum(form.needs_grad for form in self.operands), 2) if self.is_differentiated else 0
+    def backward(self, forward: Work) -> Work:
+        """The work of the backward pass, which repeats a product for each factor that needs a gradient."""
+        times = min(sum(form.needs_grad for form in self.operands), 2) if self.is_differentiated else 0
+        return Work(forward.flops * times, forward.traffic * (times + bool(times)) / 2, forward.kernels * times)
 
 
 @dataclass(eq=False)
@@ -174,8 +174,8 @@ class Graph:
             node.variables = tuple(numbers.setdefault(alike[x], len(numbers)) for x in call.operands + call.results)
             node.is_fixed = len(kinds[twins.get(call.owner, call.owner), call.place]) > 1
         self.shapes = [value.form.shape for value in numbers]
-        self.work = Work(*map(sum, zip(*(call.op.work for call in recording.calls))))  # of the forward pass
-        self.backward_flops = sum(call.op.work.flops * call.op.gradients for call in recording.calls)
+        passes = (each for call in recording.calls for each in (call.op.work, call.op.backward(call.op.work)))
+        self.work = Work(*map(sum, zip(*passes)))  # of one device
         self.pinned: set[int] = set()  # the variables that a plan can move, and what views make of those
         for node in self.nodes:
             if (node.op.role is Role.PIN and not node.is_fixed) or (

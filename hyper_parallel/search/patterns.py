@@ -170,13 +170,17 @@ def _patterns(names: Sequence[str], everything: Sequence[str]) -> list[str]:
     pattern = ".".join(glob.escape(parts[0]) if len(parts) == 1 else "*" for parts in columns)
     if set(fnmatch.filter(everything, pattern)) == set(names):
         return [pattern]
-    endings: dict[tuple[str, str], list[str]] = {}  # names that differ only in the last character of one part
     place = next((place for place, parts in enumerate(columns) if len(parts) > 1), 0)
-    for parts in (name.split(".") for name in names):
-        head, tail = ".".join(parts[: place + 1]), "".join(f".{part}" for part in parts[place + 1 :])
-        cut = len(head) - head[-1:].isalnum()
-        endings.setdefault((head[:cut], tail), []).append(head[cut:])
-    return [glob.escape(head) + _one_of("".join(lasts)) + glob.escape(tail) for (head, tail), lasts in endings.items()]
+    halves = [(".".join(parts[: place + 1]), parts[place + 1 :]) for parts in (name.split(".") for name in names)]
+    found = [(head, "".join(f".{glob.escape(part)}" for part in tail)) for head, tail in halves]
+    for _ in range(2):  # join those that differ only in the last character of that part, and then in the one before
+        endings: dict[tuple[str, str, bool], str] = {}
+        for head, tail in found:
+            cut = len(head) - head[-1:].isalnum()
+            key = head[:cut], tail, cut < len(head)
+            endings[key] = endings.get(key, "") + head[cut:]
+        found = [(head, _one_of(lasts) + tail) for (head, tail, _), lasts in endings.items()]
+    return [glob.escape(head) + tail for head, tail in found]
 
 
 def _one_of(characters: str) -> str:

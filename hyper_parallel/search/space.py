@@ -15,6 +15,7 @@ from hyper_parallel.search.totals import Setting, Totals
 _GAP = 5e-4  # the share of the time by which an answer may miss the optimum, which is far below an estimate's error
 _AT_ONCE = 2  # axes. The tables grow with the power of this
 _TIE = 1e-3  # the weight of time where the least memory is sought
+_PLAIN, _TOO_CLOSE = 15, 1.03  # how much dearer entries are in a plainer plan, and how much slower it may seem
 _ENTRY, _ALL_ENTRIES = 1e-3, 0.02  # the share of the time that one more entry must save, to keep plans readable
 
 
@@ -35,8 +36,8 @@ class Candidate(NamedTuple):
 class Space:
     """The plans that split tensors along the axes of `tables`, under a setting of which only `recomputed` varies."""
 
-    def __init__(self, tables: Tables, setting: Setting) -> None:
-        self.tables, self.setting = tables, setting
+    def __init__(self, tables: Tables, setting: Setting, entry_price: float = 1) -> None:
+        self.tables, self.setting, self._entry_price = tables, setting, entry_price
         self._excluded: list[Candidate] = []
         self._unlimited: list[Candidate | None] | None = None  # the quickest of all, once that is known
         self._programs: dict[object, tuple[list[NodeTable], Problem, dict[int, Totals]]] = {}
@@ -70,8 +71,14 @@ class Space:
         found = (self._solved(each, None, math.inf) for each in dict.fromkeys((0, len(self.tables.graph.blocks))))
         return min(filter(None, found), key=lambda each: each.peak, default=None)
 
-    def without_exclusions(self) -> "Space":
-        fresh = Space(self.tables, self.setting)
+    def plainer(self, candidate: Candidate, limit: float) -> Candidate | None:
+        """A plan of fewer entries whose estimate is too close to tell which is quicker."""
+        recomputed = candidate.setting.recomputed
+        found = self.without_exclusions(_PLAIN)._solved(recomputed, limit, candidate.seconds * _TOO_CLOSE)
+        return found and found._replace(space=self)
+
+    def without_exclusions(self, entry_price: float = 1) -> "Space":
+        fresh = Space(self.tables, self.setting, entry_price)
         fresh._programs = self._programs
         return fresh
 
@@ -122,12 +129,13 @@ class Space:
         made, problem, _ = self._programs[key]
         totals = self._totals(made, recomputed)
         time, memory = (problem.least(total) or 1.0 for total in (totals.time, totals.memory))
-        cost = [*totals.time, [totals.entries * time * min(_ENTRY, _ALL_ENTRIES / max(totals.decisions, 1))]]
+        price = time * self._entry_price * min(_ENTRY, _ALL_ENTRIES / max(totals.decisions, 1))
+        cost = [*totals.time, [totals.entries * price]]
         cuts = list(self._cuts(made))
         if limit is None:
             found = problem.solve([*totals.memory, *_scaled(cost, _TIE * memory / time)], excluded=cuts, gap=_TIE / 10)
         else:
-            margin = time * _ALL_ENTRIES
+            margin = price * totals.decisions * 1.1
             found = problem.solve(cost, totals.memory, limit, cuts, cutoff + margin, _GAP)
         candidate = None if found is None else self._candidate(made, found, totals, recomputed)
         return candidate if candidate and candidate.seconds < cutoff else None

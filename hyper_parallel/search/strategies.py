@@ -257,7 +257,7 @@ def _ways(form: Form, layout: Layout) -> Sequence[bool]:
 def _with_gradients(op: Op, operands: Layouts, outcome: _Outcome) -> Iterator[Strategy]:
     """The strategies of a call with this outcome. Its backward pass mirrors its collectives."""
     layouts, forms = operands + outcome.results, op.forms
-    forward = [Collective(kind, nbytes, False, _carriers(forms, layouts, nbytes)) for kind, nbytes in outcome.moves]
+    forward = [Collective(kind, nbytes, False, _carriers(op, layouts, kind, nbytes)) for kind, nbytes in outcome.moves]
     mirrored = [each._replace(kind=_ADJOINTS.get(each.kind, each.kind), is_backward=True) for each in forward]
     is_whole = all(map(is_replicated, outcome.results))
     free = [True in _ways(*each) for each in zip(forms, layouts)]
@@ -283,11 +283,16 @@ def _is_addend(op: Op, place: int, results: Layouts) -> bool:
     return bool(results[0].pending) and (len(shape) < 2 if op.work.flops else shape == op.results[0].shape)
 
 
-def _carriers(forms: Sequence[Form], layouts: Layouts, nbytes: int) -> tuple[int, ...]:
-    """Which of a call's tensors a collective is likeliest to have moved: the one that is nearest in size."""
-    ratios = [max(form.nbytes, 1) / max(nbytes, 1) for form in forms]
-    misfits = [max(ratio, 1 / ratio) * (1.5 if is_replicated(layout) else 1) for ratio, layout in zip(ratios, layouts)]
-    return tuple(place for place, misfit in enumerate(misfits) if misfit == min(misfits))
+def _carriers(op: Op, layouts: Layouts, kind: str, nbytes: int) -> tuple[int, ...]:
+    """The tensors of a call that a collective is just the size for. Any other, as in routing, goes with its result."""
+    ranks = layouts[0].mesh.size()
+    whole = nbytes * ranks / (ranks - 1) * {"all_reduce": 0.5, "all_to_all": ranks, "permute": ranks - 1}.get(kind, 1)
+    fitting = [
+        place
+        for place, (form, layout) in enumerate(zip(op.forms, layouts))
+        if 0.8 * whole <= form.nbytes <= 1.25 * whole and not is_replicated(layout)
+    ]
+    return tuple([place for place in fitting if place < len(op.operands)] or fitting or [len(op.operands)])
 
 
 def _terms(layout: Layout) -> Layout:

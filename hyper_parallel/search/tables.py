@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hyper_parallel.base.ledger import Work
 from hyper_parallel.layout import Blocked, DeviceMesh, Layout, resolve
 from hyper_parallel.search.graph import Graph, Node, Role
 from hyper_parallel.search.solver import Column, Table
@@ -157,24 +158,21 @@ class Tables:
     def _ranks(self, axes: Sequence[str]) -> int:
         return math.prod(self.along[axis].size for axis in axes)
 
-    def _seconds(self, flops: np.ndarray, traffic: np.ndarray, kernels: np.ndarray, ops: np.ndarray) -> np.ndarray:
-        machine = self.machine
-        host = kernels * machine.kernel_overhead + ops * machine.op_overhead
-        device = flops / machine.flops + traffic / machine.memory_bandwidth
-        return device if machine.asynchronous and self._is_device_bound else host + device
-
-    @property
-    def _is_device_bound(self) -> bool:
-        return self.graph.work.flops / self.machine.flops / self._mesh.size() > self.machine.host_seconds(
-            self.graph.work
+    def _seconds(self, work: Work) -> Any:
+        """Of work whose fields are arrays. The host's time is hidden if the devices have more to do in a step."""
+        machine, whole = self.machine, self.graph.work
+        is_hidden = (
+            machine.asynchronous and machine.device_seconds(whole) > machine.host_seconds(whole) * self._mesh.size()
         )
+        return machine.device_seconds(work) + (0 if is_hidden else machine.host_seconds(work))
 
     def _call_costs(self, node: Node, axes: Sequence[_Along], shares: np.ndarray) -> Costs:
         op, zero = node.op, np.zeros(len(shares))
         even = math.prod((each.shares for each in axes), start=np.ones(shares.shape))
         travelling = math.prod((each.travelling for each in axes), start=np.ones(shares.shape))
         imbalance = (shares / even).max(1)
-        flops, traffic, kernels, ops = (zero + amount for amount in op.work)
+        start: list[Any] = [zero + amount for amount in op.work]
+        flops, traffic, kernels, ops = start
         blocking, gathered = np.zeros((len(shares), 2)), zero.copy()
         for each in axes:
             others = travelling / each.travelling
@@ -187,12 +185,11 @@ class Tables:
                 flops = flops * (each.work[:, 0] / op.work.flops if op.work.flops else 1)
                 traffic = traffic * (each.work[:, 1] / op.work.traffic if op.work.traffic else 1)
                 kernels = kernels + np.maximum(each.work[:, 2] - op.work.kernels, 0)
-        flops, traffic = flops * imbalance, traffic * imbalance
-        passes = op.gradients
-        forward = self._seconds(flops, traffic, kernels, ops)
-        backward = self._seconds(flops * passes, traffic * (passes + 1) / 2 * bool(passes), kernels * passes, zero)
+        work = Work(flops * imbalance, traffic * imbalance, kernels, ops)
+        forward, backward = self._seconds(work), self._seconds(op.backward(work))
         is_saving = op.role is Role.CALL and op.is_differentiated and not op.is_view
-        private = op.private_bytes * shares[:, _nearest_in_size(node)] + gathered * is_saving
+        part = work.flops / op.work.flops if op.work.flops else shares[:, _nearest_in_size(node)]
+        private = op.private_bytes * part + gathered * is_saving
         return Costs(forward, backward, blocking[:, 0], blocking[:, 1], zero, zero, zero, shares, zero, private)
 
     def _parameter_costs(self, node: Node, axes: Sequence[_Along], shares: np.ndarray, full: np.ndarray) -> Costs:
@@ -205,9 +202,10 @@ class Tables:
             self._travels(form.nbytes * share, self.named(gathered), self.named(summed & ~gathered), summed & gathered)
             for share, gathered, summed in zip(shares[:, 0], (full * is_split).tolist(), unequal.tolist())
         ]
-        ranks, gather, scatter, summing, copies = np.array(figures).T
+        columns: Any = np.array(figures).T
+        ranks, gather, scatter, summing, copies = columns
         resting, passes = shares[:, 0] / ranks, 1 + form.needs_grad
-        copying = self._seconds(zero, 4 * copies * form.nbytes * shares[:, 0], 4 * copies, copies)
+        copying = self._seconds(Work(0, 4 * copies * form.nbytes * shares[:, 0], 4 * copies, copies))
         return Costs(copying, copying * passes, zero, zero, gather, gather + scatter, summing, shares, resting, zero)
 
     def _travels(

@@ -72,6 +72,7 @@ def test_what_is_missing_is_named(tmp_path):
     [
         ([f"h.{i}.w" for i in range(12)], ["h.*.w"]),
         ([f"h.{i}" for i in range(12)], ["h.[0-9]", "h.1[01]"]),
+        ([f"h.{i}" for i in range(32)], ["h.[0-9]", "h.[12][0-9]", "h.3[01]"]),
         (["h.1.w", "h.3.w"], ["h.[13].w"]),
         (["odd[name]"], ["odd[[]name]"]),
     ],
