@@ -4,6 +4,7 @@ A rank's steady state repeats a few actions, after which it holds as much memory
 alike, that period runs twice, and is then only counted. The rest runs as that of a step with fewer micro-batches.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
@@ -30,7 +31,8 @@ def abridged(
     if ledger.is_warm_up:
         yield from (item for item in own if not item[0].micro_batch)
         return
-    start, length, times = _period([action[:2] for action, _ in own])
+    steady = itertools.takewhile(lambda action: action.micro_batch < len(parts) - action.stage, dict(own))
+    start, length, times = _period([action[:2] for action in steady])  # the last ones send their gradients early
     yield from own[:start]
     step = sum(action[:2] == own[start][0][:2] for action, _ in own[start : start + length])  # in micro-batches
     with ledger.repeating(times, step), repeating(times):

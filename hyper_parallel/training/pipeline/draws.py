@@ -24,7 +24,8 @@ _MOST_GENERATORS = 4  # those of Python, NumPy and the framework, and of a devic
 class Draws:
     """The global generators during one step. One that differs between ranks is made the same for that long."""
 
-    def __init__(self, xp: Framework, mesh: DeviceMesh) -> None:
+    def __init__(self, xp: Framework, mesh: DeviceMesh, hosted_stages: int) -> None:
+        self._takes_turns = hosted_stages > 1  # else the generators simply go on, which saves 1% of a step
         self._rngs = global_rngs([xp.name])
         self._own = states_of(self._rngs)
         seeds = [*map(_seed, self._own.values()), *[0] * _MOST_GENERATORS][:_MOST_GENERATORS]
@@ -35,16 +36,19 @@ class Draws:
         self._first = self._latest = states_of(self._rngs)
         self._by_stage: dict[int, JsonObject] = {}
         self._at_read: JsonObject | None = None
-        self.drawn: set[str] = set()  # the generators that this process has seen advance
+        self._drawn: set[str] = set()
 
     @contextlib.contextmanager
     def forward_pass(self, stage: int) -> Iterator[None]:
         """The block around that stage's next micro-batch."""
         start, self._at_read = self._by_stage.get(stage, self._first), None
-        set_states(self._rngs, start)
+        if self._takes_turns:
+            set_states(self._rngs, start)
         yield
+        if not self._takes_turns and self._at_read is None:
+            return
         end = states_of(self._rngs)
-        self.drawn.update(name for name in end if end[name] != start[name])
+        self._drawn.update(name for name in end if end[name] != start[name])
         if self._at_read is not None:
             for name, state in self._at_read.items():
                 self._rngs[name].seed(_seed(state))
@@ -55,6 +59,13 @@ class Draws:
         """Earlier stages stop where a value is read, so the next micro-batch is seeded by the last state all saw."""
         if self._at_read is None:
             self._at_read = states_of(self._rngs)
+
+    def drawn(self) -> list[str]:
+        """The generators that this process has seen advance, once all its passes are over."""
+        if not self._takes_turns:
+            before, self._latest = self._latest, states_of(self._rngs)
+            self._drawn.update(name for name in before if self._latest[name] != before[name])
+        return sorted(self._drawn)
 
     def finish(self, drawn: Collection[str]) -> None:
         """Advance the generators that any process has `drawn` from, and put the others back."""

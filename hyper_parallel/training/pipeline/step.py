@@ -8,7 +8,7 @@ from typing import cast
 
 from hyper_parallel.base import Array, Framework, LayoutError, tree
 from hyper_parallel.base.generators import restoring
-from hyper_parallel.base.ledger import acting
+from hyper_parallel.base.ledger import acting, ledgers
 from hyper_parallel.base.passes import Passes, passes_for
 from hyper_parallel.base.recording import not_replayable
 from hyper_parallel.base.tree import Tree
@@ -125,9 +125,9 @@ class _Run:
             with restoring(global_rngs()):
                 connect(line, parameters[0], lambda: self._on_last_stage(loss_fn(fresh(parts[0]))))
         self._copies: dict[tuple[int, int], list[Array]] = {}
-        sends_early = not any(parameter.spec.layout.sharded_axes for parameter in parameters)
-        draws = Draws(self._xp, self._mesh)
-        self._step = Step(line.stages, self._passes, Messages(), self._copies, draws, sends_early)
+        self._is_split = any(parameter.spec.layout.sharded_axes for parameter in parameters)
+        draws = Draws(self._xp, self._mesh, sum(bool(hosted(stage)) for stage in line.stages))
+        self._step = Step(line.stages, self._passes, Messages(), self._copies, draws)
         self._turns: dict[tuple[int, int], StageTurn] = {}
         self._losses: list[DTensor] = []
 
@@ -150,7 +150,7 @@ class _Run:
     def _act(self, action: Action, stage: Stage, puts_off: bool) -> None:
         key = action.stage, action.micro_batch
         if action.kind == FORWARD:
-            self._turns[key] = StageTurn(self._step, stage, action.micro_batch, puts_off)
+            self._turns[key] = StageTurn(self._step, stage, action.micro_batch, puts_off, self._sends_early(action))
         turn = self._turns[key]
         try:
             with taking_turn(turn), acting(*action):
@@ -163,6 +163,11 @@ class _Run:
         except Exception as error:
             vars(error).setdefault("__notes__", []).append(f"This was in hp.pipeline_step's {action}.")
             raise
+
+    def _sends_early(self, action: Action) -> bool:
+        """In the last micro-batches the earlier stages wait. But a split layer's weight gradient hides its sum."""
+        micro_batch = action.micro_batch + (ledgers[-1].skipped if ledgers else 0)
+        return not self._is_split and micro_batch >= len(self._parts) - action.stage
 
     def _forward(self, turn: StageTurn, micro_batch: Tree) -> None:
         xp, token = self._xp, on_entry.set(self._meet)
@@ -237,7 +242,7 @@ class _Run:
             total = functools.reduce(operator.add, self._losses)
             total = moved(total, Layout.replicated(last, total.spec.shape), _LOSS)
         form = total is not None and [total.spec.shape, total.spec.dtype.name]
-        own = {"loss": form, "unused": passes.unused(), "drawn": sorted(self._step.draws.drawn)}
+        own = {"loss": form, "unused": passes.unused(), "drawn": self._step.draws.drawn()}
         rows = share_values(tuple(sorted(self._mesh.rank_list)), own, _LOSS)
         self._step.draws.finish({name for row in rows for name in row["drawn"]})
         if total is None:

@@ -45,7 +45,6 @@ class Step(NamedTuple):
     messages: Messages
     copies: Copies
     draws: Draws
-    sends_early: bool  # not if layers are split, whose weight gradients are what hides their sums
 
 
 @dataclass
@@ -77,10 +76,11 @@ class _Crossing:
 class StageTurn:
     """See `tensor.stages.Turn`. If it `puts_off` weight gradients, `weights` computes them.
 
-    Otherwise those of large layers may still come last in `backward`, when the earlier stages have their gradients.
+    If it `sends_early`, those of large layers come last in `backward`, when the earlier stages have their gradients.
     """
 
-    def __init__(self, step: Step, stage: Stage, micro_batch: int, puts_off: bool) -> None:
+    def __init__(self, step: Step, stage: Stage, micro_batch: int, puts_off: bool, sends_early: bool) -> None:
+        self._sends_early = sends_early
         self.stage, self._step, self._micro_batch, self._puts_off = stage, step, micro_batch, puts_off
         self._xp = step.passes.xp
         self._sent: list[_Crossing] = []
@@ -208,7 +208,7 @@ class StageTurn:
 
         def run(*operands: Array) -> Array:
             x, weight, _ = layer.operands(operands)
-            is_worthwhile = self._puts_off or (self._step.sends_early and math.prod(weight.shape) >= _LARGE)
+            is_worthwhile = self._puts_off or (self._sends_early and math.prod(weight.shape) >= _LARGE)
             if not is_worthwhile or not passes.can_put_off(x, weight):
                 return kernel(*operands)
             result = kernel(*operands[: layer.weight], passes.detached(weight), *operands[layer.weight + 1 :])

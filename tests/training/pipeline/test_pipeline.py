@@ -309,7 +309,7 @@ def test_large_layers_send_the_gradient_of_their_input_first(monkeypatch):
     monkeypatch.setattr(TorchPasses, "add_product", add_product)
     with hp.trace() as trace:
         assert_step_matches(model, reference, lambda m: lambda x: m(x).square().mean(), x, x.chunk(2), micro_batches=2)
-    assert len(sent) == 4 and "backward" in trace.collectives[sent[0] - 1].reason
+    assert len(sent) == 1 and "backward" in trace.collectives[sent[0] - 1].reason
 
 
 @RANKS.everywhere
