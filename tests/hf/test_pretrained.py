@@ -88,6 +88,7 @@ def stored(tmp_path_factory):
         ("mixtral", {"tp": "tp", "ep": "dp"}, {"rms_norm_eps": 0.5, "attn_implementation": "eager"}),
         ("mixtral", {"fully_shard": ("dp", "tp")}, {}),
         ("gpt_neox", {"plan": {"*.dense_h_to_4h": hp.ColumnParallel("tp", groups=2)}}, {}),
+        ("mixtral", {"plan": hp.FoundPlan({"dp": 2}, {"*.experts.*_proj": ("dp", None, None)}, ("tp",))}, {}),
     ],
 )
 def test_a_round_trip_is_that_of_one_device(kind, axes, options, stored, tmp_path):
