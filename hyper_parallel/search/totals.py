@@ -89,7 +89,7 @@ class Totals:
         return [
             [turns * blocking + exposed * (gathers + scatters + sums) + hidden * ends + update + self._crossings()],
             [turns * forward, hidden * gathers],
-            [turns * backward, hidden * (scatters + sums), (turns - slowest) * backward + hidden * sums],
+            [turns * backward, hidden * scatters, (turns - slowest) * backward + hidden * sums],  # on other links
         ]
 
     def _turns(self) -> tuple[float, float]:
