@@ -64,7 +64,7 @@ def measure() -> Iterator[Result]:
     check_agreement(contestants, expected)
     check_agreement({"torch": lambda: world().bcast(theirs())}, expected)
     others = {"one rank": lambda: world().rank or one_rank(whole, x, y), "torch": theirs}
-    timings = race({**others, **contestants}, 9, 1, warm_up=0)
+    timings = race({**others, **contestants}, 7, 1, warm_up=0)
     detail = medians(timings, "s")
     for name in plain:
         ratios = timings["one rank"] / timings[name]
