@@ -159,6 +159,7 @@ class Search:
             if peak_of(self.smallest) > limit:
                 raise too_little(self.smallest, limit)
             return self.smallest
+        fitting += self._daring(limit, min(candidate.seconds for _, candidate in fitting))
         found, candidate = min(fitting, key=lambda each: seconds_of(each[0]) * self._handicap(each[0].pipeline))
         room = limit - peak_of(found)
         for share in (0.97, 0.6):  # what the dry run shows to be left can spare more blocks their recomputation
@@ -194,6 +195,14 @@ class Search:
                 return
             else:  # there is more room than was thought
                 cutoff = candidate.seconds * 0.98
+
+    def _daring(self, limit: float, seconds: float) -> Iterator[tuple[FoundPlan, Candidate]]:
+        """A quicker plan that seems just too large, since an estimate adds temporaries that may never meet."""
+        self._error, cutoff = 0.0, seconds * 0.98
+        if (candidate := self.estimate(limit * _CLOSE, cutoff)) is not None:
+            candidate = candidate.space.with_least_recomputation(candidate, limit)
+            if candidate.seconds < cutoff and peak_of(found := self.tried(candidate)) <= limit:
+                yield found, candidate
 
     def _plainer(self, candidate: Candidate, limit: float) -> Iterator[tuple[FoundPlan, Candidate]]:
         error = self._error

@@ -83,7 +83,10 @@ class Space:
         return fresh
 
     def with_least_recomputation(self, candidate: Candidate, limit: float) -> Candidate:
-        low, best = 0, candidate
+        """The same layouts with as few blocks recomputed as keep them within `limit`, or else with all."""
+        low, best, blocks = 0, candidate, len(self.tables.graph.blocks)
+        if candidate.peak > limit:
+            best = self._candidate(candidate.made, candidate.picks, self._totals(candidate.made, blocks), blocks)
         while low < best.setting.recomputed:
             middle = (low + best.setting.recomputed) // 2
             trial = self._candidate(candidate.made, candidate.picks, self._totals(candidate.made, middle), middle)

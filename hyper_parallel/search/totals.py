@@ -156,7 +156,7 @@ class Totals:
                     savers = set(map(block_of, value.savers))
                     is_input = any(block != reader < recomputed for reader in map(block_of, value.readers))
                     weights[0][place] += value.form.nbytes * (is_input or max(savers, default=-1) >= recomputed)
-                    weights[1][place] += value.form.nbytes * (is_input or (last in savers and bool(self._graph.blocks)))
+                    weights[1][place] += value.form.nbytes * (last in savers and bool(self._graph.blocks))
             for found, counted in zip((kept, inside), weights):
                 found += [
                     (each, weight * (each.costs.private if place is None else each.costs.shares[:, place]))
