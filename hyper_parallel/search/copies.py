@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from hyper_parallel.base import Array, FallbackWarning, framework_of
+from hyper_parallel.base import Array, FallbackWarning, framework_of, tree
 from hyper_parallel.base.ledger import Ledger
 from hyper_parallel.base.modules import Module, modules_of
-from hyper_parallel.dispatch import fallback
+from hyper_parallel.dispatch import fallback, is_tensor
 from hyper_parallel.launch.world import using_transport
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.transport.dry import DryTransport
@@ -59,6 +59,9 @@ def hollow_copy(model: Module) -> Module:
     stand_ins = {id(tensor): hollow_like(tensor) for tensor in tensors}
     for tensor in tensors:
         modules.carry(tensor, stand_ins[id(tensor)])
+    for x in (x for _, module in modules.walk(model) for x in tree.leaves(vars(module), is_tensor)):
+        if id(x) not in stand_ins and framework_of(x).needs_grad(x):  # a result, which could not be copied
+            stand_ins[id(x)] = hollow_like(x)
     return copy.deepcopy(model, stand_ins)
 
 

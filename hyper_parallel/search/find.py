@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from hyper_parallel.base import LayoutError
 from hyper_parallel.base.display import readable_bytes
+from hyper_parallel.base.dry import DataDependentError
 from hyper_parallel.base.modules import Module, modules_of
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.search.copies import (
@@ -68,6 +69,10 @@ def checked_memory(memory: object) -> float:
     if not isinstance(memory, numbers.Real) or isinstance(memory, bool) or not float(memory) > 0:
         raise ValueError(f"memory is the bytes that a rank may hold, such as 80e9, but is {memory!r}.")
     return float(memory)
+
+
+class _NoPipeline(LayoutError):
+    """The step cannot run on stages, as when it goes back to an earlier layer."""
 
 
 class Search:
@@ -148,12 +153,24 @@ class Search:
         found = self.written(candidate)
         key = repr((found.plan, found.fully_shard, found.pipeline))
         if key not in self._tried:
-            found.report = self.subject.dry_run(found, self.mesh, self._machine)
+            try:
+                found.report = self.subject.dry_run(found, self.mesh, self._machine)
+            except (LayoutError, DataDependentError) as error:
+                if found.pipeline is None or None not in self._pipelines:
+                    raise
+                raise _NoPipeline(str(error)) from error
             self._tried[key] = found
         self._error = peak_of(self._tried[key]) - candidate.peak
         return self._tried[key]
 
     def best(self, limit: float) -> FoundPlan:
+        try:
+            return self._best(limit)
+        except _NoPipeline:
+            self._pipelines, self._error = [None], 0.0
+            return self._best(limit)
+
+    def _best(self, limit: float) -> FoundPlan:
         fitting = list(self._fitting(limit))
         if not fitting:
             if peak_of(self.smallest) > limit:
@@ -218,7 +235,7 @@ class Search:
         heads = sorted(filter(None, (space.smallest() for space in spaces)), key=lambda each: each.peak)
         bar = heads[0].peak * _CLOSE
         quickest = [] if self._trials == 1 else [space.quickest(math.inf) for space in spaces]
-        found = [self.tried(each) for each in quickest if each and each.peak < bar]
+        found = [self.tried(each) for each in quickest if each]
         for trial in range(self._trials):
             found.append(self.tried(head := heads.pop(0)))
             if trial + 1 < self._trials:

@@ -86,6 +86,7 @@ class Value:
     born_in: str | None = None  # the path of a module, as are the next two
     readers: set[str | None] = field(default_factory=set)
     savers: set[str | None] = field(default_factory=set)
+    is_inspected: bool = False  # whether the step's own code looks at its values, or at any that follow from them
 
     @property
     def root(self) -> "Value":
@@ -123,7 +124,7 @@ class Node:
     op: Op
     calls: list[Call]
     variables: tuple[int, ...] = ()  # of the operands, and then of the results
-    is_fixed: bool = False  # for an input or a pin whose module is also called with other shapes
+    is_fixed: bool = False  # for an input or a pin that is inspected, or whose module is also called with other shapes
 
     @property
     def operands(self) -> tuple[int, ...]:
@@ -164,6 +165,9 @@ class Graph:
             nodes.setdefault((site, call.op), Node(call.op, [])).calls.append(call)
             kinds.setdefault(site, set()).add(call.op)
         self.nodes = list(nodes.values())
+        for call in reversed(recording.calls):
+            for value in call.operands:
+                value.is_inspected |= any(result.is_inspected for result in call.results)
         alike: Partition[Value] = Partition()
         for node in self.nodes:
             for values in zip(*(call.operands + call.results for call in node.calls)):
@@ -173,6 +177,7 @@ class Graph:
             call = node.calls[0]
             node.variables = tuple(numbers.setdefault(alike[x], len(numbers)) for x in call.operands + call.results)
             node.is_fixed = len(kinds[twins.get(call.owner, call.owner), call.place]) > 1
+            node.is_fixed |= any(value.is_inspected for each in node.calls for value in each.results)
         self.shapes = [value.form.shape for value in numbers]
         passes = (each for call in recording.calls for each in (call.op.work, call.op.backward(call.op.work)))
         self.work = Work(*map(sum, zip(*passes)))  # of one device

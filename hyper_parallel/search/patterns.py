@@ -68,7 +68,7 @@ class Writer:
                     names = dict.fromkeys(place[0] for place, _ in split)
                     entry = {name: _listed({at[1]: each for at, each in split if at[0] == name}) for name in names}
                 node = next(node for _, entries, node in listed if entries)
-                reason = f"a rank works on {self._fraction(node)} of the batch"
+                reason = f"a rank works on {self._fraction(node)} of the input"
                 _add(found, [f"{glob.escape(owner)}:input"], entry, reason)
 
     def _add_tensors(self, found: FoundPlan) -> None:

@@ -37,6 +37,8 @@ from hyper_parallel.training.plans.recomputing import obstacle_in, state_of
 
 _MESH = DeviceMesh((1,), ("ranks",))
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
+# What these read must stay whole: a collective would hold up each step, and leaves a dry run without the values.
+_READERS = re.compile(r"item|tolist|(as)?numpy|is_nonzero|equal|allclose|full_tensor|__(bool|int|float|index|array)__")
 
 
 def record(model: Module, step: Step, optimizer: OptimizerFactory) -> Recording:
@@ -171,6 +173,9 @@ class _Recorder:
         if results := op.results_among(operands, returned):
             op.arguments = tree.map_leaves(lambda x: gaps[id(x)], (tuple(args), kwargs), is_dtensor)
             self._add_results(op, list(zip(operands, values)), results, saved if self._saves else [])
+        elif _READERS.fullmatch(getattr(function, "__name__", "")):
+            for x, value in zip(operands, values):
+                value.is_inspected |= x.spec.xp.has_values(x.shards[0])
         for path in self._running_paths() if op.written else ():
             if not all(is_within(values[number].root.born_in, path) for number in op.written):
                 self._cannot_recompute(path)

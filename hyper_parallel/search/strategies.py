@@ -115,8 +115,11 @@ class AxisStrategies:
                 return None
         if [x.spec.shape for x in results] != [form.shape for form in op.results]:
             return None
-        for last in [*filter(None, dispatched)][-1:] if all(map(is_replicated, layouts)) else ():
-            op.name = last.executable.decision.why.op
+        if all(map(is_replicated, layouts)) and (
+            names := [each.executable.decision.why.op for each in dispatched if each]
+        ):
+            own = getattr(op.function, "__name__", "").strip("_")
+            op.name = own if len(names) > 1 and own.isidentifier() else names[-1]
         transfers = [event.starts for event in ledger.events if event.starts]
         moves = tuple((each.kind, max(each.received, each.sent)) for each in transfers)
         return _Outcome(tuple(x.spec.layout for x in results), moves, ledger.work)

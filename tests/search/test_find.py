@@ -12,7 +12,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.search import find
 from tests.search.models import SLOW, cells, check_training, losses, mesh_of, mlp, transformer
-from tests.support.frameworks import F, floats, integers, nn, to_numpy, torch
+from tests.support.frameworks import F, floats, integers, ms, nn, to_numpy, torch
 from tests.support.processes import Ranks
 from tests.support.sweeps import EXHAUSTIVE
 
@@ -65,6 +65,7 @@ def test_every_call_of_a_transformer_works_in_every_layout_that_is_tried():
 
 def test_the_model_and_the_generator_are_left_as_they_are(one_trial):
     model, step = mlp()
+    model.last_loss = step(model)  # which deepcopy refuses
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     hp.find_plan(model, step, {"x": 2}, machine=SLOW)
     assert torch.equal(torch.get_rng_state(), state) and not model._forward_hooks
@@ -192,6 +193,66 @@ def test_experts_of_transformers_are_routed(one_trial):
     assert "model.layers.*.mlp.experts.down_proj" in found.plan and not found.report.fallbacks
     found.plan["model.layers.?:recompute"] = True
     check_training(make, found)
+
+
+@pytest.mark.parametrize("framework", ["torch", "mindspore"])
+def test_an_input_that_the_model_branches_on_stays_whole(one_trial, framework):
+    def forward(self, x, lengths):
+        return self.inner(x)[:, : int(lengths.max())] * lengths[:, None]
+
+    def make():
+        if framework == "torch":
+            model, tensor = type("Model", (torch.nn.Module,), {"forward": forward})(), torch.from_numpy
+            model.inner = mlp()[0]
+        else:
+            model, tensor = type("Model", (nn.Cell,), {"construct": forward})(), ms.Tensor
+            model.inner = nn.Dense(10, 40, ms.Tensor(floats(40, 10)), has_bias=False)
+        return (
+            model,
+            lambda model: model(tensor(floats(400, 10)), tensor(np.arange(400, dtype="f") % 3)).square().mean(),
+        )
+
+    found = hp.find_plan(*make(), {"x": 2}, machine=SLOW)
+    assert found.plan[":input"] == {"x": ("x", None)}
+    check_training(make, found)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_an_attention_mask_needs_no_values(one_trial, is_known):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.BertConfig(vocab_size=19, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes)
+
+    def step(model, tokens=torch.from_numpy(integers(16, 5, high=19))):  # noqa: B008
+        return model(tokens, attention_mask=tokens > 2, labels=tokens).loss
+
+    def make():
+        torch.manual_seed(0)
+        return transformers.BertForMaskedLM(config), step
+
+    dry_step = step if is_known else lambda model: step(model, torch.randint(19, (16, 5)))
+    found = hp.find_plan(make()[0], dry_step, {"x": 2}, machine=SLOW)
+    assert found.plan[":input"]["input_ids"] == ("x", None)
+    check_training(make, found)
+
+
+def test_a_step_that_goes_back_to_earlier_layers_gets_no_pipeline(one_trial):
+    def make():
+        model = torch.nn.Sequential(mlp(inner=400)[0], mlp(inner=400)[0])
+        return model, lambda model: model(model(torch.from_numpy(floats(4, 10)))).square().mean()
+
+    found = hp.find_plan(*make(), {"x": 2}, machine=dataclasses.replace(SLOW, latency=1e-3), micro_batches=8)
+    assert found.pipeline is None
+    check_training(make, found)
+
+
+def test_a_reason_names_the_call_and_not_the_last_op_in_it(one_trial):
+    def step(model):
+        return model(*[torch.ones(2, 1, 64)] * 3)[0].sum()
+
+    found = hp.find_plan(torch.nn.MultiheadAttention(64, 2), step, {"x": 2}, machine=SLOW)
+    assert "multi_head_attention_forward" in found.reasons["in_proj_weight"]
 
 
 @RANKS.test_each(["torch", "mindspore"])

@@ -157,7 +157,11 @@ def value_of(tensor: DTensor, name: str) -> Array:
 
 
 def _reader(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(value_of(self, name.strip("_")), name)(*args, **kwargs)
+    def read(self: DTensor, *args: Any, **kwargs: Any) -> Any:
+        return getattr(value_of(self, name.strip("_")), name)(*args, **kwargs)
+
+    read.__name__ = name
+    return read
 
 
 def _refusal(name: str, remedy: str) -> Callable[..., NoReturn]:

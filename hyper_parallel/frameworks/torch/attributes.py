@@ -112,7 +112,11 @@ def _readable(tensor: DTensor, name: str) -> torch.Tensor:
 
 
 def _reader(name: str) -> Callable[[DTensor], Any]:
-    return lambda self: getattr(_readable(self, name), name)()
+    def read(self: DTensor) -> Any:
+        return getattr(_readable(self, name), name)()
+
+    read.__name__ = name
+    return read
 
 
 def _shard_attribute(name: str) -> property:

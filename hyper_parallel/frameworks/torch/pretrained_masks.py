@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from hyper_parallel.base import Kernel
 from hyper_parallel.base.imports import when_imported
+from hyper_parallel.base.ledger import ledgers
 from hyper_parallel.base.recording import Kind, recorded
+from hyper_parallel.dispatch import first_shard
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.adapters.attention import own_types
 from hyper_parallel.frameworks.torch.captures import with_whole_captures
@@ -164,6 +166,13 @@ def _interrupt(*_: Tensor) -> Tensor:
     raise _NeedsMask
 
 
+def _is_unknown(padding: Tensor | None) -> bool:
+    """Whether a dry run lacks its values, or those that other ranks hold."""
+    if padding is None or not ledgers:
+        return False
+    return not FRAMEWORK.has_values(first_shard(padding)) or (is_dtensor(padding) and bool(padding.layout.sharded_axes))
+
+
 def _lazily(native: Kernel) -> Kernel:
     @functools.wraps(native)
     def sdpa_mask(*args: Any, **kwargs: Any) -> Tensor | None:
@@ -171,6 +180,8 @@ def _lazily(native: Kernel) -> Kernel:
         if type(length) is not _Length:
             return native(*args, **kwargs)
         kwargs["q_length"] = int(length)
+        if _is_unknown(kwargs.get("attention_mask")):  # so take it to have padding
+            kwargs.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
         if not length.layout.splits[1].axes and length * kwargs["kv_length"] <= MOST_MASKED:
             return native(**with_whole_captures(kwargs) if kwargs.get("use_vmap") else kwargs)
         kwargs = with_whole_captures(kwargs)  # these tensors have a number for each token at most

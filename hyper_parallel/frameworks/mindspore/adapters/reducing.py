@@ -356,7 +356,8 @@ def _adapt_topk(
 ) -> Result:
     if not isinstance(k, int):
         return NotImplemented
-    index_type = result_types(func, x, 1)[1]
+    others = (-1, True, True) if func.name == "TopkExt" else ()  # which has no defaults
+    index_type = result_types(func, x, 1, *others)[1]
     values, indices = order.topk(x, -1 if dim is None else dim, k, largest, func.attrs.get("sorted", sorted))
     return values, pointwise.cast(indices, index_type)
 
