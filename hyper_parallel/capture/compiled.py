@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.base import Kernel, framework_of
 from hyper_parallel.base.callsite import user_frame
+from hyper_parallel.base.ledger import ledgers
 from hyper_parallel.base.modules import Module, is_module, modules_of
 from hyper_parallel.base.recording import listener, under_way
 from hyper_parallel.capture.frontend import Frontend, frontend_named
@@ -101,7 +102,7 @@ class Cache:
 
     def run_step(self, function: Kernel, args: Args, kwargs: Kwargs, replays: bool = True) -> Any:
         """``function(*args, **kwargs)``. For the check of plain operands, this counts as one call of a model."""
-        if (under_way and listener.get() is not None) or acting_rank.get() is not None:
+        if (under_way and listener.get() is not None) or acting_rank.get() is not None or ledgers:  # or in a dry run
             return function(*args, **kwargs)
         try:
             found = self._look_up(function, args, kwargs) if self._refusals < MOST_FAILURES else None

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, cast
 
 from hyper_parallel.base import Array, Kernel, LayoutError, tree
+from hyper_parallel.base.dry import DataDependentError
 from hyper_parallel.base.ledger import Ledger
 from hyper_parallel.base.modules import Module, modules_of
 from hyper_parallel.base.recording import Kind, listener, under_way
@@ -61,7 +62,13 @@ def _optimizer_ratios(
     for _ in range(2):
         gradients = steps.differentiate(lambda: (largest * largest).sum(), [largest])[1]
         traffic = ledger.traffic
-        steps.update(made, gradients)
+        try:
+            steps.update(made, gradients)
+        except DataDependentError as error:
+            raise DataDependentError(
+                f"{type(made).__name__} reads values in its step, and find_plan has only shapes. Give it an optimizer "
+                "whose state is about as large, such as SGD for one that keeps next to none."
+            ) from error
     del gradients
     return max(ledger.total - held, 0) / nbytes, (ledger.traffic - traffic) / nbytes
 
@@ -113,6 +120,7 @@ class _Recorder:
             loss = step(self._model)
         if not is_dtensor(loss) or math.prod(loss.shape) != 1 or not _form(loss).needs_grad:
             found = f"a tensor of shape {tuple(loss.shape)}" if is_tensor(loss) else f"a {type(loss).__name__}"
+            found = "one that does not" if is_tensor(loss) and math.prod(loss.shape) == 1 else found
             raise TypeError(
                 f"step(model) must return the loss, one number that depends on the trained parameters, but it gave "
                 f"{found}. Call the model that it is given, and leave the backward pass and the optimizer out."

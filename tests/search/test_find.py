@@ -237,6 +237,15 @@ def test_an_attention_mask_needs_no_values(one_trial, is_known):
     check_training(make, found)
 
 
+def test_transformers_does_not_look_for_padding_in_tokens_that_have_no_values():
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=19, n_embd=8, n_layer=1, n_head=1, pad_token_id=0)
+    model = transformers.GPT2LMHeadModel(config)
+    graph = find.Subject(model, lambda model: model(torch.randint(19, (2, 5))).logits.sum()).graph
+    assert graph.blocks == ["transformer.h.0"]
+
+
 def test_a_step_that_goes_back_to_earlier_layers_gets_no_pipeline(one_trial):
     def make():
         model = torch.nn.Sequential(mlp(inner=400)[0], mlp(inner=400)[0])
@@ -245,6 +254,18 @@ def test_a_step_that_goes_back_to_earlier_layers_gets_no_pipeline(one_trial):
     found = hp.find_plan(*make(), {"x": 2}, machine=dataclasses.replace(SLOW, latency=1e-3), micro_batches=8)
     assert found.pipeline is None
     check_training(make, found)
+
+
+def test_a_compiled_model_is_planned_as_it_runs_eagerly(one_trial):
+    model, step = mlp()
+    found, eager = (hp.find_plan(each, step, {"x": 2}, machine=SLOW) for each in (hp.compile(mlp()[0]), model))
+    assert found == eager and found.report.bytes == eager.report.bytes
+
+
+def test_the_dry_run_of_stages_that_take_turns_logs_nothing(capfd):
+    mesh = hp.DeviceMesh((2,), ("x",))
+    assert find.Subject(*cells(4)).dry_run(hp.FoundPlan({"x": 2}, {}, pipeline="x"), mesh, SLOW).stages
+    assert "WARNING" not in capfd.readouterr().err
 
 
 def test_a_reason_names_the_call_and_not_the_last_op_in_it(one_trial):
@@ -294,13 +315,16 @@ def on_a_mesh():
         (lambda: (mlp()[0], mlp()[0]), {}, "step must be a function"),
         (lambda: (mlp()[0], lambda model: model(torch.ones(3, 10))), {}, r"a tensor of shape \(3, 10\)"),
         (lambda: (mlp()[0], lambda model: None), {}, "gave a NoneType"),
+        (lambda: (mlp()[0], lambda _: mlp()[1](mlp()[0])), {}, "gave one that does not"),
+        (lambda: (mlp()[0], lambda model: (loss := mlp()[1](model)).backward() or loss), {}, "has run a backward pass"),
+        (mlp, {"optimizer": torch.optim.Adafactor}, "Adafactor reads values"),
         (lambda: (mlp()[0].requires_grad_(False), mlp()[1]), {}, "nothing to train"),
         (sharded, {}, "0.weight is distributed"),
         (on_a_mesh, {}, "give the model plain tensors"),
     ],
 )
 def test_bad_arguments_are_named(make, options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, hp.DataDependentError), match=message):
         hp.find_plan(*make(), {"x": 2}, **options)
 
 

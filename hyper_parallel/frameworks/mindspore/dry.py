@@ -408,7 +408,8 @@ class _DryFramework(MindSporeFramework):
         return self.mode.allocated(_hollow(shape, like.dtype))
 
     def full(self, shape: Sequence[int], value: complex, like: Array) -> Array:
-        if not _is_small(shape, like.dtype):
+        is_empty_gradient = 0 in shape and hollow.running[-1].phase == "backward"  # whose real sum logs a warning
+        if is_empty_gradient or not _is_small(shape, like.dtype):
             return self.empty(shape, like)
         return self.mode.allocated(super().full(shape, value, self.blank((), like)))
 

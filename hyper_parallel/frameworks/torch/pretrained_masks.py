@@ -254,7 +254,14 @@ def _intercept_masks(masking: ModuleType) -> None:
     makers.register("flex_attention", _on_plain_tensors(makers["flex_attention"]))
 
 
+def _unless_dry(native: Kernel) -> Kernel:
+    return functools.wraps(native)(lambda *args, **kwargs: None if ledgers else native(*args, **kwargs))
+
+
 def _intercept_attention(modeling: ModuleType) -> None:
+    name = "warn_if_padding_and_no_attention_mask"  # which reads the tokens
+    if (warn := getattr(getattr(modeling, "PreTrainedModel", None), name, None)) is not None:
+        setattr(modeling.PreTrainedModel, name, _unless_dry(warn))
     if hasattr(modeling, "AttentionInterface"):
         functions = modeling.AttentionInterface()
         functions.register("sdpa", _by_pattern(functions["sdpa"]))

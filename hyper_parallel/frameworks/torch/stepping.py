@@ -32,6 +32,10 @@ def differentiate(loss_fn: Callable[[], Tensor], parameters: Sequence[Tensor]) -
 def with_gradients_on(loss_fn: Callable[[], Tensor], parameters: Sequence[Tensor]) -> None:
     with torch.enable_grad():
         loss_fn()
+    if any(parameter.grad is not None for parameter in parameters):
+        raise TypeError(
+            "step(model) has run a backward pass, which find_plan does itself. Let it just return the loss."
+        )
 
 
 def update(optimizer: torch.optim.Optimizer, gradients: None) -> None:
