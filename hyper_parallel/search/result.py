@@ -143,7 +143,8 @@ class FoundPlan:
         if not isinstance(fields, dict) or not {"mesh", "plan"} <= set(fields):
             raise ValueError('A stored plan is one JSON object with a "mesh" and a "plan", as to_json writes it.')
         if (version := fields.pop("format", _FORMAT)) != _FORMAT:
-            raise ValueError(f"Its format is {version!r}, and this release reads {_FORMAT}. Upgrade hyper_parallel.")
+            remedy = "Upgrade hyper_parallel" if _is_count(version) else "Write that, as a number"
+            raise ValueError(f"Its format is {version!r}, and this release reads {_FORMAT}. {remedy}.")
         for name, value in fields.items():
             if name not in _FIELDS:
                 near = difflib.get_close_matches(name.lower(), _FIELDS, 1, cutoff=0)

@@ -43,6 +43,7 @@ def test_format_1_opens_and_trains():
     ("old", "new", "message"),
     [
         ('"format": 1', '"format": 2', "Upgrade"),
+        ('"format": 1', '"format": "1"', "as a number"),
         ('"pipeline"', '"pipelines"', "The nearest is 'pipeline'"),
         ('"x": 2', '"x": "2"', "mesh must be sizes by axis"),
         ('"x": 2', '"y": 2', "names 'y' twice"),

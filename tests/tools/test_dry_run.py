@@ -171,7 +171,7 @@ def test_names_stay_text_in_every_form(tmp_path):
     ("change", "error", "message"),
     [
         ({"build": None}, TypeError, "a function that builds the model"),
-        ({"mesh": (2, 3)}, TypeError, "needs a mesh"),
+        ({"mesh": (2, 3)}, TypeError, "Expected a mesh"),
         ({"rank": 6}, hp.LayoutError, "Rank 6 is not in"),
         ({"framework": "jax"}, ValueError, "Unknown framework"),
         ({"bandwidth": {"dp": 1e9}}, ValueError, r"also needs one for \['tp'\]"),
