@@ -72,7 +72,7 @@ def checked_memory(memory: object) -> float:
 
 
 class _NoPipeline(LayoutError):
-    """The step cannot run on stages, as when it goes back to an earlier layer."""
+    """The step cannot run on stages, as when it writes a buffer that lies on none."""
 
 
 class Search:

@@ -11,6 +11,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.search import find
+from hyper_parallel.search.graph import Role
 from tests.search.models import SLOW, cells, check_training, losses, mesh_of, mlp, transformer
 from tests.support.frameworks import F, floats, integers, ms, nn, to_numpy, torch
 from tests.support.processes import Ranks
@@ -214,6 +215,7 @@ def test_an_input_that_the_model_branches_on_stays_whole(one_trial, framework):
 
     found = hp.find_plan(*make(), {"x": 2}, machine=SLOW)
     assert found.plan[":input"] == {"x": ("x", None)}
+    assert [node.is_fixed for node in find.Subject(*make()).graph.nodes if node.op.role is Role.INPUT] == [False, True]
     check_training(make, found)
 
 
@@ -246,14 +248,20 @@ def test_transformers_does_not_look_for_padding_in_tokens_that_have_no_values():
     assert graph.blocks == ["transformer.h.0"]
 
 
-def test_a_step_that_goes_back_to_earlier_layers_gets_no_pipeline(one_trial):
+def test_a_step_that_cannot_run_on_stages_gets_another_plan(one_trial):
     def make():
         model = torch.nn.Sequential(mlp(inner=400)[0], mlp(inner=400)[0])
-        return model, lambda model: model(model(torch.from_numpy(floats(4, 10)))).square().mean()
+        model.register_buffer("calls", torch.zeros(()))
+        return model, lambda model: model(torch.from_numpy(floats(4, 10))).square().mean()
 
-    found = hp.find_plan(*make(), {"x": 2}, machine=dataclasses.replace(SLOW, latency=1e-3), micro_batches=8)
-    assert found.pipeline is None
-    check_training(make, found)
+    def counting(model):
+        model.calls += 1  # which each stage would do again
+        return step(model)
+
+    (model, step), machine = make(), dataclasses.replace(SLOW, bandwidth=1e6, latency=3e-4)
+    found = [hp.find_plan(model, each, {"x": 2}, machine=machine, micro_batches=8) for each in (step, counting)]
+    assert [each.pipeline for each in found] == ["x", None]
+    check_training(make, found[1])
 
 
 def test_a_compiled_model_is_planned_as_it_runs_eagerly(one_trial):
