@@ -5,7 +5,7 @@ import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from tests.support import tracing
+from tests.support import processes, tracing
 
 tracing.install()
 
@@ -14,7 +14,6 @@ from _pytest.assertion import rewrite
 
 from hyper_parallel.dispatch import fallback, registry
 from tests.support.frameworks import FRAMEWORKS, Tensors
-from tests.support.processes import JOB_SECONDS
 from tests.support.spoiling import Spoiler
 
 collect_ignore = ["device"]  # unless it is asked for; test_device_suite.py runs it in a process of its own
@@ -31,7 +30,11 @@ def pytest_collection_modifyitems(items):
         on_ranks = item.get_closest_marker("processes")
         item.add_marker(pytest.mark.xdist_group("processes" if on_ranks else item.nodeid.partition("::")[0]))
         if on_ranks:
-            item.add_marker(pytest.mark.timeout(2 * JOB_SECONDS))
+            item.add_marker(pytest.mark.timeout(2 * processes.JOB_SECONDS))
+
+
+def pytest_runtest_setup(item):
+    processes.is_marked = bool(item.get_closest_marker("processes"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,12 +1,14 @@
 """What recording asks of a framework, which supplies it as `FRONTEND` in its module `capture`."""
 
 import abc
+import contextlib
 import importlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hyper_parallel.base import Array, Framework
+from hyper_parallel.base.recording import listener
 from hyper_parallel.capture.tape import Tape
 from hyper_parallel.tensor import DTensor, Operand, is_copy
 
@@ -71,6 +73,16 @@ class Frontend(abc.ABC):
     @abc.abstractmethod
     def detached(self, x: Array) -> Array:
         """The memory of a plain tensor, whose use autograd does not record."""
+
+    @contextlib.contextmanager
+    def deaf(self) -> Iterator[None]:
+        """A block of which the recording hears nothing."""
+        token = listener.set(None)
+        try:
+            with self.unwatched():
+                yield
+        finally:
+            listener.reset(token)
 
     def can_record(self) -> bool:
         """False under a transform of the framework's, where a compiled function just runs."""

@@ -119,7 +119,7 @@ class Recorder:
         """Make ``function(*args, **kwargs)``. `run` makes a distributed call so that the calls in it are heard too."""
         if self._lowering is not None:
             return self._inner_call(self._lowering, kind, function, args, kwargs, run)
-        with self._deaf():
+        with self._frontend.deaf():
             if self._past:
                 return self._past.popleft()(function)
             if self.obstacle is None:
@@ -134,12 +134,12 @@ class Recorder:
             self.interrupt("catches an exception")  # or else nobody asks
             raise
         finally:
-            with self._deaf():
+            with self._frontend.deaf():
                 self._surroundings = self._read_surroundings()
 
     def primitive(self, function: Kernel, args: Args, kwargs: Kwargs) -> Any:
         """Make a move, which only a call's lowering may."""
-        with self._deaf():
+        with self._frontend.deaf():
             if self._lowering is not None:
                 return self._lowering.move(function, args, kwargs, self._site())
             self.interrupt("moves shards outside of any op")
@@ -155,7 +155,7 @@ class Recorder:
     ) -> Any:
         if kind is Kind.DISTRIBUTED and not lowering.has_failed:
             return (run or function)(*args, **kwargs)
-        with self._deaf():
+        with self._frontend.deaf():
             if kind is Kind.PURE:
                 return lowering.compute(function, args, kwargs, is_optional=True)
             lowering.has_failed |= kind is not Kind.QUESTION
@@ -165,7 +165,7 @@ class Recorder:
         """A function that makes and records a call. What it needs to know of the arguments is taken now."""
         arguments, calls_back = (tuple(args), dict(kwargs)), kind in (Kind.CALLS_BACK, Kind.WRAPS)
         if kind is Kind.DISTRIBUTED:
-            lowering = Lowering(self._registers, self._deaf, arguments)
+            lowering = Lowering(self._registers, self._frontend.deaf, arguments)
             return functools.partial(self._distributed, lowering, function, args, kwargs, run or function)
         templates = self._registers.template_of(arguments, by_content=not calls_back)
         if calls_back:
@@ -174,7 +174,7 @@ class Recorder:
         return functools.partial(self._plain, kind, function, args, kwargs, templates)
 
     def _plain(self, kind: Kind, function: Kernel, args: Args, kwargs: Kwargs, templates: Templates) -> Any:
-        with self._deaf():
+        with self._frontend.deaf():
             tensors, version = tree.leaves((args, kwargs), self._registers.is_leaf), self._frontend.xp.version
             is_static, before = kind in (Kind.PURE, Kind.WRITE), self._metadata(tensors)
             versions = [version(x) for x in tensors] if is_static else []
@@ -205,7 +205,7 @@ class Recorder:
             self._lowering = None
             observed.reset(token)
         self._is_resumable &= shapes == [x.spec.shape for x in lowering.tensors]
-        with self._deaf(), self._giving_up():
+        with self._frontend.deaf(), self._giving_up():
             if self._read_surroundings() == self._surroundings and lowering.commit(result):
                 self._answer(function, result)
             else:
@@ -228,7 +228,7 @@ class Recorder:
         return listed, (tuple(parts), templates[1])
 
     def _calling_back(self, function: Kernel, args: Args, kwargs: Kwargs, templates: Templates) -> Any:
-        with self._deaf():
+        with self._frontend.deaf():
             passed = _data_among(args, kwargs)
             before = self._outline(passed)
             result = function(*args, **kwargs)
@@ -295,15 +295,6 @@ class Recorder:
             raise Unrecordable("seeds a generator, or sets hooks for saved tensors")
         if self._frontend.settings() != self._settings or len(active_traces) != self._traces:
             raise Unrecordable("changes a global setting, or starts a trace")
-
-    @contextlib.contextmanager
-    def _deaf(self) -> Iterator[None]:
-        token = listener.set(None)
-        try:
-            with self._frontend.unwatched():
-                yield
-        finally:
-            listener.reset(token)
 
     @contextlib.contextmanager
     def _giving_up(self) -> Iterator[None]:

@@ -145,13 +145,13 @@ class _Recorder:
         operands = list({id(x): x for x in tree.leaves((args, kwargs), is_dtensor)}.values())
         if kind is Kind.CALLS_BACK and (isinstance(function, functools.partial) or not operands):
             return function(*args, **kwargs)  # a model's own code, such as that under `ms.jit`
-        with self._deaf():
+        with self._frontend.deaf():
             if not operands or kind is Kind.QUESTION:
                 return function(*args, **kwargs)
             return self._add_call(function, args, kwargs, operands)
 
     def primitive(self, function: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with self._deaf():
+        with self._frontend.deaf():
             return function(*args, **kwargs)
 
     def execute(self, executable: Any, func: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -159,15 +159,6 @@ class _Recorder:
 
     def interrupt(self, cause: str) -> None:
         """Nothing is replayed, so nothing stands in the way."""
-
-    @contextlib.contextmanager
-    def _deaf(self) -> Iterator[None]:
-        token = listener.set(None)
-        try:
-            with self._frontend.unwatched():
-                yield
-        finally:
-            listener.reset(token)
 
     def _add_call(self, function: Kernel, args: Sequence[Any], kwargs: dict[str, Any], operands: list[DTensor]) -> Any:
         values, forms = tuple(map(self._value_of, operands)), tuple(map(_form, operands))
@@ -242,7 +233,7 @@ class _Recorder:
     def _enter(self, path: str, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if not self.is_listening:
             return None
-        with self._deaf():
+        with self._frontend.deaf():
             if path not in self._called:
                 self._called.add(path)
                 self.layers[path] = self.layers[path]._replace(can_recompute=True)
@@ -265,7 +256,7 @@ class _Recorder:
     def _leave(self, path: str, module: Module, args: Tree, output: Tree) -> None:
         if not self.is_listening:
             return
-        with self._deaf():
+        with self._frontend.deaf():
             if self._running.pop()[2] != state_of(module):
                 self._cannot_recompute(path)
             first = next(iter(tree.leaves_with_paths(output, is_tensor).values()), None)

@@ -170,6 +170,7 @@ def check_ranks_in_step():
     return list(map(len, program.traces[-3:]))
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("counts", [MPI.add(check_ranks_in_step), GLOO.add(check_ranks_in_step)], ids=["MPI", "gloo"])
 def test_ranks_stay_in_step_when_one_records(counts):
     assert [[count == 3 for count in row] for row in counts()] == [[True, False, True]] * 2 + [[True] * 3] * 2

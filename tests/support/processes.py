@@ -42,6 +42,7 @@ _UNMEASURED = (
     *("transport/test_ops_on_ranks.py", "tensor/test_routing.py"),
 )
 _JOBS = {}
+is_marked = True  # whether the running test has the mark `processes`
 _THIS = ["-m", "tests.support.processes"]
 
 
@@ -183,6 +184,7 @@ class _Job:
         return lambda: self._result(call)
 
     def _result(self, call):
+        assert is_marked, "Mark this test `processes`, or a second worker will run the whole shared job again."
         while call in self._waiting:
             self._launch(self._waiting)
             self._waiting = [each for each in self._waiting if each not in self._results and each not in self._failures]
