@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 _ZERO = 1e-6
-_WIDTHS = (500, 1500)  # where the relaxation is fractional, so many more rows compete, those of least reduced cost
-_NEAR = 1.03  # an answer so near the relaxation's bound is not worth a second, wider try
+_PROMISING = 500  # where the relaxation is fractional, so many more rows compete, those of least reduced cost
+_NEAR = 1.02  # an answer so near the relaxation's cost is not worth looking further
+_BRANCHINGS = 24
 _OPTIONS = {
     "output_flag": False,
     "threads": 1,
@@ -56,6 +57,18 @@ class _Constraint(NamedTuple):
     high: float
 
 
+class _Branch(NamedTuple):
+    """The rows of a table in which a variable has one state, and all its rows."""
+
+    rows: np.ndarray
+    table: np.ndarray
+
+
+class _Answer(NamedTuple):
+    values: np.ndarray
+    cost: float
+
+
 class Problem:
     """Tables that share variables. It is solved as an integer program, whose relaxation is often integral.
 
@@ -71,6 +84,7 @@ class Problem:
         self._allowed = self._supported(np.ones(tables[-1].rows.stop, bool))
         self._rows = np.flatnonzero(self._allowed)
         self._numbers = np.cumsum(self._allowed) - 1  # of each allowed row's variable in the program
+        self._branches: list[_Branch] = []
         self._agreement = list(self._agreeing())
 
     def _supported(self, allowed: np.ndarray) -> np.ndarray:
@@ -91,6 +105,9 @@ class Problem:
             yield _Constraint(own, np.ones(len(own)), 1, 1)
         for uses in self._uses.values():
             groups = [self._by_state(*use) for use in uses]
+            for group in groups:
+                everything = np.concatenate([rows for rows, _ in group.values()] or [np.zeros(0, int)])
+                self._branches += [_Branch(rows, everything) for rows, _ in group.values()]
             for other in groups[1:]:
                 yield from (_difference(rows, groups[0][state][0], 0) for state, (rows, _) in other.items())
             makers = [group for group, (_, column) in zip(groups, uses) if column.is_maker]
@@ -123,7 +140,7 @@ class Problem:
         """
         if not all(self._allowed[table.rows].any() for table in self._tables):
             return None
-        program = _Program(len(self._rows), list(self._agreement))
+        program = _Program(len(self._rows), list(self._agreement), self._branches)
         unit = self.least(cost) or 1.0
         objective = program.linear([[amounts[self._rows] / unit for amounts in group] for group in cost])
         if limit < math.inf:
@@ -152,7 +169,8 @@ def _difference(plus: np.ndarray, minus: np.ndarray, low: float) -> _Constraint:
 class _Program:
     """A linear program in so many binary variables, and after them a continuous one for each maximum."""
 
-    def __init__(self, binaries: int, constraints: list[_Constraint]) -> None:
+    def __init__(self, binaries: int, constraints: list[_Constraint], branches: Sequence[_Branch]) -> None:
+        self._branches, self._weights = branches, np.zeros(binaries)
         self._binaries = self._width = binaries
         self.constraints = constraints
 
@@ -162,6 +180,7 @@ class _Program:
         for group in total:
             shared = np.minimum.reduce(group)
             plain += shared
+            self._weights += np.maximum.reduce(group)
             if rests := [amounts - shared for amounts in group if (amounts != shared).any()]:
                 maxima.append(self._width)
                 self._width += 1
@@ -175,36 +194,67 @@ class _Program:
 
     def run(self, indices: np.ndarray, costs: np.ndarray, cutoff: float, gap: float) -> np.ndarray | None:
         """The binaries that are 1. Nothing depends on the clock, so all ranks get the same."""
+        self._load(indices, costs, gap)
+        everything = np.ones(self._binaries, bool)
+        if (relaxed := self._solved(everything, cutoff)) is None or _is_integral(relaxed.values):
+            return relaxed and np.flatnonzero(relaxed.values > 0.5)
+        # An answer with a row costs at least the relaxation and that row's reduced cost.
+        least = relaxed.cost + np.array(self._solver.getSolution().col_dual[: self._binaries])
+        is_open = relaxed.values > _ZERO
+        is_open[np.argsort(np.where(is_open, math.inf, least), kind="stable")[:_PROMISING]] = True
+        best = self._solved(is_open & (least < cutoff), cutoff, is_integer=True)
+        cutoff = best.cost if best else cutoff
+        if cutoff > relaxed.cost * _NEAR and (~is_open & (least < cutoff)).any():
+            is_open |= self._explored(relaxed, least < cutoff, cutoff)
+            best = self._solved(is_open & (least < cutoff), cutoff, is_integer=True) or best
+        return best and np.flatnonzero(best.values > 0.5)
+
+    def _explored(self, root: _Answer, is_open: np.ndarray, cutoff: float) -> np.ndarray:
+        """The rows that the relaxations use in the first steps of a branch and bound on whole states."""
+        used, waiting = root.values > _ZERO, [(root, is_open)]
+        for _ in range(_BRANCHINGS):
+            if not (
+                waiting := sorted((each for each in waiting if each[0].cost < cutoff), key=lambda each: each[0].cost)
+            ):
+                break
+            answer, is_open = waiting.pop(0)
+            shares = np.array([answer.values[branch.rows].sum() for branch in self._branches])
+            undecided = [self._branches[i] for i in np.flatnonzero((shares > _ZERO) & (shares < 1 - _ZERO))]
+            branch = max(undecided, key=lambda each: self._weights[each.rows].max(), default=None)
+            for closed in (branch.rows, np.setdiff1d(branch.table, branch.rows)) if branch else ():
+                narrower = is_open.copy()
+                narrower[closed] = False
+                if (found := self._solved(narrower, cutoff)) is not None:
+                    used |= found.values > _ZERO
+                    if _is_integral(found.values):
+                        cutoff = found.cost
+                    waiting.append((found, narrower))
+        return used
+
+    def _load(self, indices: np.ndarray, costs: np.ndarray, gap: float) -> None:
         import highspy  # seldom needed
 
-        solver, width, binaries = highspy.Highs(), self._width, self._binaries
+        solver, width = highspy.Highs(), self._width
+        self._solver, self._feasible = solver, highspy.kSolutionStatusFeasible
         for name, value in {**_OPTIONS, "mip_rel_gap": gap}.items():
             solver.setOptionValue(name, value)
-        solver.addVars(width, np.zeros(width), np.where(np.arange(width) < binaries, 1, math.inf))
+        solver.addVars(width, np.zeros(width), np.full(width, math.inf))
         solver.changeColsCost(len(indices), indices, costs)
         members, values, lows, highs = zip(*self.constraints)
         starts = np.cumsum([0, *map(len, members)])
         solver.addRows(len(lows), lows, highs, starts[-1], starts[:-1], np.concatenate(members), np.concatenate(values))
 
-        def solved() -> np.ndarray | None:
-            solver.run()
-            is_found = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
-            is_better = is_found and solver.getObjectiveValue() < cutoff
-            return np.array(solver.getSolution().col_value)[:binaries] if is_better else None
+    def _solved(self, is_open: np.ndarray, cutoff: float, is_integer: bool = False) -> _Answer | None:
+        """With only these rows, if that costs less than `cutoff`."""
+        solver, count = self._solver, self._binaries
+        solver.changeColsBounds(count, np.arange(count), np.zeros(count), is_open.astype(float))
+        solver.changeColsIntegrality(count, np.arange(count), np.full(count, is_integer, np.uint8))
+        solver.setOptionValue("objective_bound", cutoff if is_integer else math.inf)
+        solver.run()
+        if solver.getInfo().primal_solution_status != self._feasible or solver.getObjectiveValue() >= cutoff:
+            return None
+        return _Answer(np.array(solver.getSolution().col_value)[:count], solver.getObjectiveValue())
 
-        if (relaxed := solved()) is None or np.abs(relaxed - relaxed.round()).max() < _ZERO:
-            return None if relaxed is None else np.flatnonzero(relaxed > 0.5)
-        bound, best = solver.getObjectiveValue(), None
-        reduced = np.where(relaxed > _ZERO, -1, solver.getSolution().col_dual[:binaries])
-        order = np.argsort(reduced, kind="stable")
-        solver.changeColsIntegrality(binaries, np.arange(binaries), np.ones(binaries, np.uint8))
-        for count in _WIDTHS:
-            # An answer with a row costs at least the bound and that row's reduced cost.
-            is_open = np.isin(np.arange(binaries), order[: count + (reduced < 0).sum()]) & (bound + reduced < cutoff)
-            solver.changeColsBounds(binaries, np.arange(binaries), np.zeros(binaries), is_open.astype(float))
-            solver.setOptionValue("objective_bound", cutoff)
-            if (found := solved()) is not None:
-                best, cutoff = np.flatnonzero(found > 0.5), solver.getObjectiveValue()
-            if cutoff < bound * _NEAR or not (~is_open & (bound + reduced < cutoff)).any():
-                break
-        return best
+
+def _is_integral(values: np.ndarray) -> bool:
+    return bool(np.abs(values - values.round()).max() < _ZERO)

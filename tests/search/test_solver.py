@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+from hyper_parallel.search import solver
 from hyper_parallel.search.solver import Column, Problem, Table, evaluate
 
 
@@ -57,3 +58,11 @@ def test_an_excluded_answer_gives_way_to_the_next():
 def test_tables_with_no_state_in_common_have_no_answer():
     tables = [Table(start, 1, [Column(0, np.array([start]), np.zeros(1, int), True)]) for start in (0, 1)]
     assert Problem(tables).solve([[np.ones(2)]]) is None
+
+
+@pytest.mark.parametrize("promising", [0, 500])
+def test_an_optimum_that_the_relaxation_hides_behind_a_mixture_is_found(monkeypatch, promising):
+    monkeypatch.setattr(solver, "_PROMISING", promising)
+    tables = [Table(start, 3, [Column(0, np.arange(3), np.zeros(3, int), not start)]) for start in (0, 3)]
+    cost = [[np.array([0.0, 10, 7, 0, 0, 0]), np.array([0.0, 0, 0, 10, 0, 7])]]
+    assert Problem(tables).solve(cost).tolist() == [2, 5]
