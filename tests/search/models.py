@@ -58,9 +58,10 @@ def cells(layers=2):
         def __init__(self):
             super().__init__()
             self.p, self.q = nn.Dense(WIDTH, 4 * WIDTH), nn.Dense(4 * WIDTH, WIDTH)
+            self.register_buffer("scale", ms.Tensor(floats(WIDTH)))
 
         def construct(self, x):
-            return x + self.q(ops.tanh(self.p(x)))
+            return x + self.q(ops.tanh(self.p(x * self.scale)))
 
     model = nn.SequentialCell(nn.Embedding(WORDS, WIDTH), *(Block() for _ in range(layers)), nn.Dense(WIDTH, WORDS))
     for number, parameter in enumerate(model.trainable_params()):

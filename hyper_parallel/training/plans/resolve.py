@@ -85,7 +85,7 @@ def resolve_plan(modules: Modules, model: Module, mesh: DeviceMesh, plan: Plan) 
         glob, colon, end = pattern.partition(":")
         if colon and end not in (*ENDS, "recompute"):
             raise LayoutError(
-                f'The plan\'s pattern {pattern!r} ends in {end!r}. Use ":input", ":output" or ":recompute".'
+                f'The plan\'s pattern {pattern!r} ends in {end!r}. Use ":input" or ":output", or ":recompute".'
             )
         if end == "recompute":
             if not isinstance(spec, bool):
