@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from hyper_parallel.base import LayoutError
 from hyper_parallel.base.display import readable_bytes
 from hyper_parallel.base.dry import DataDependentError
+from hyper_parallel.base.garbage import collecting_new_garbage
 from hyper_parallel.base.modules import Module, modules_of
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.search.copies import (
@@ -32,6 +33,7 @@ _UNSCHEDULED = 1.5
 _CLOSE = 1.25  # a plan whose estimate is so much slower than the best may still be quicker
 
 
+@collecting_new_garbage()
 def find_plan(
     model: Module,
     step: Step,

@@ -7,10 +7,11 @@ import importlib
 import math
 import numbers
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from hyper_parallel.base import Array, framework_named, framework_of, tree
+from hyper_parallel.base.garbage import collecting_new_garbage
 from hyper_parallel.base.ledger import Ledger, Work, counting
 from hyper_parallel.base.modules import is_module, modules_of
 from hyper_parallel.base.tree import Tree
@@ -114,7 +115,7 @@ def _run_as(
 ) -> _Run:
     ledger = Ledger()
     transport = DryTransport(mesh, rank, ledger)
-    with _collecting_new_garbage(), using_transport(transport), _shapes_only(framework, ledger):
+    with collecting_new_garbage(), using_transport(transport), _shapes_only(framework, ledger):
         built = build(mesh)
         arguments = built if isinstance(built, tuple) else (built,)
         _check_framework(_parameters(arguments), framework)
@@ -128,19 +129,6 @@ def _run_as(
             step(*arguments)
         ledger.enter("setup")
         return _Run(transport, ledger, traced, _memory(arguments, None if framework == "numpy" else ledger))
-
-
-@contextlib.contextmanager
-def _collecting_new_garbage() -> Iterator[None]:
-    """In this block the collector passes over older objects, of which the frameworks' imports leave a million."""
-    if gc.get_freeze_count():  # the program has seen to that
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _most(memories: list[Memory]) -> Memory:

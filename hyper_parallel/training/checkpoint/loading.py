@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from hyper_parallel.base.garbage import collecting_new_garbage
 from hyper_parallel.base.tree import Json, JsonObject
 from hyper_parallel.training.checkpoint.boxes import Box, box_from_json
 from hyper_parallel.training.checkpoint.errors import CheckpointError, together
@@ -20,6 +21,7 @@ _CONVERSIONS = (
 )
 
 
+@collecting_new_garbage()
 def load(
     state_dict: State,
     folder: str | os.PathLike[str],

@@ -9,6 +9,7 @@ from typing import Literal, overload
 
 import numpy as np
 
+from hyper_parallel.base.garbage import collecting_new_garbage
 from hyper_parallel.base.tree import Json, JsonObject
 from hyper_parallel.dispatch import is_tensor
 from hyper_parallel.launch.world import current_transport
@@ -33,6 +34,7 @@ def save(state_dict: State, folder: str | os.PathLike[str], *, wait: Literal[Tru
 def save(state_dict: State, folder: str | os.PathLike[str], *, wait: Literal[False]) -> PendingSave: ...
 @overload
 def save(state_dict: State, folder: str | os.PathLike[str], *, wait: bool) -> PendingSave | None: ...
+@collecting_new_garbage()
 def save(state_dict: State, folder: str | os.PathLike[str], *, wait: bool = True) -> PendingSave | None:
     """Write nested state to `folder`, replacing the checkpoint there only once the new one is complete.
 
