@@ -1,6 +1,7 @@
 """Draws `rich` objects as plain text or HTML, and spells sizes and times for people."""
 
 import io
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,6 +26,11 @@ def as_text(renderable: "RenderableType", width: int = 160) -> str:
 def as_html(renderable: "RenderableType", width: int = 160) -> str:
     """A fragment that needs no style sheet. All text in it is escaped."""
     return str(_recorded(renderable, width).export_html(inline_styles=True, code_format=_HTML))
+
+
+def readable_mesh(sizes: Mapping[str, int]) -> str:
+    """As the commands take it: ``dp=2,tp=4``."""
+    return ",".join(f"{name}={size}" for name, size in sizes.items())
 
 
 def readable_bytes(count: float) -> str:

@@ -1,7 +1,6 @@
 """What a dry run asks of a framework that can run on shapes alone."""
 
 from hyper_parallel.base.callsite import user_line
-from hyper_parallel.base.ledger import Ledger as Ledger  # in which it counts
 
 
 class DataDependentError(RuntimeError):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyper_parallel.base import install_command
+from hyper_parallel.base.display import readable_mesh
 from hyper_parallel.base.tree import JsonObject
 from hyper_parallel.cli.arguments import Subparsers, parse_mesh
 from hyper_parallel.demo import files
@@ -129,7 +130,7 @@ def _size(nbytes: int) -> str:
 
 def _described(report: JsonObject) -> str:
     plain, held = report["unsharded"], report["weight_bytes"]
-    mesh = ",".join(f"{name}={size}" for name, size in report["mesh"].items())
+    mesh = readable_mesh(report["mesh"])
     agreement = "the same tokens" if report["tokens"] == plain["tokens"] else f"other tokens than {plain['tokens']}"
     loss = "needs two tokens" if report["loss"] is None else f"{report['loss']:.4f} (unsharded {plain['loss']:.4f})"
     rows = {

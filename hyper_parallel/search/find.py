@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterator, Mapping
 
 from hyper_parallel.base import LayoutError
-from hyper_parallel.base.display import readable_bytes
+from hyper_parallel.base.display import readable_bytes, readable_mesh
 from hyper_parallel.base.dry import DataDependentError
 from hyper_parallel.base.garbage import collecting_new_garbage
 from hyper_parallel.base.modules import Module, modules_of
@@ -268,7 +268,7 @@ def too_little(smallest: FoundPlan, limit: float) -> LayoutError:
         "activations": memory.activations,
     }
     listed = ", ".join(f"{readable_bytes(size or 0)} of {name}" for name, size in parts.items())
-    mesh = ",".join(f"{name}={size}" for name, size in smallest.mesh.items())
+    mesh = readable_mesh(smallest.mesh)
     return LayoutError(
         f"No plan fits in {readable_bytes(limit)} a rank on {mesh}. The least that would do is {peak} bytes "
         f"({readable_bytes(peak)}), which at one time or another hold {listed}, and temporaries. Give it that much, "

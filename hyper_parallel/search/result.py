@@ -7,12 +7,12 @@ import json
 import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from hyper_parallel.base import Array, LayoutError
-from hyper_parallel.base.display import readable_bytes
+from hyper_parallel.base.display import readable_bytes, readable_mesh
 from hyper_parallel.base.imports import import_with_extra
+from hyper_parallel.base.json_files import loaded, parsed, saved
 from hyper_parallel.base.modules import Module, modules_of
 from hyper_parallel.base.tree import JsonObject, Tree
 from hyper_parallel.layout import DeviceMesh, Layout
@@ -109,7 +109,7 @@ class FoundPlan:
 
     def summary(self) -> str:
         """One line: the mesh, the time and the memory."""
-        text = ",".join(f"{name}={size}" for name, size in self.mesh.items())
+        text = readable_mesh(self.mesh)
         text += f", {self.micro_batches} micro-batches" * (self.micro_batches > 1)
         if self.report is not None:
             peak = readable_bytes(self.report.memory.peak or 0)
@@ -132,14 +132,12 @@ class FoundPlan:
             return name, lines(((k, json.dumps(v)) for k, v in value.items()), "  ") if is_long else json.dumps(value)
 
         text = lines((field(*item) for item in self.to_dict().items()), "") + "\n"
-        if path is not None:
-            Path(path).write_text(text, encoding="utf-8")
-        return text
+        return saved(text, path)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "FoundPlan":
         """The reverse of `to_json`."""
-        fields = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_once)
+        fields = parsed(text, object_pairs_hook=_once)
         if not isinstance(fields, dict) or not {"mesh", "plan"} <= set(fields):
             raise ValueError('A stored plan is one JSON object with a "mesh" and a "plan", as to_json writes it.')
         if (version := fields.pop("format", _FORMAT)) != _FORMAT:
@@ -159,13 +157,7 @@ class FoundPlan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "FoundPlan":
         """The plan in a file that `to_json` or `hyper-parallel plan` wrote."""
-        path = Path(path).expanduser()
-        if not path.is_file():
-            raise FileNotFoundError(f"There is no file {path}. to_json and `hyper-parallel plan --output` write one.")
-        try:
-            return cls.from_json(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} holds no plan: {str(error).rstrip('.')}.") from error
+        return loaded(path, cls.from_json, "holds no plan", "to_json and `hyper-parallel plan --output` write one")
 
 
 def _is_count(value: object) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hyper_parallel.base import Array, LayoutError
-from hyper_parallel.base.display import readable_bytes, readable_seconds
+from hyper_parallel.base.display import readable_bytes, readable_mesh, readable_seconds
 from hyper_parallel.base.modules import Module
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.search.find import Search, peak_of, seconds_of, too_little
@@ -83,7 +83,7 @@ class Survey:
         return counts
 
     def _estimate(self, mesh: DeviceMesh, parts: int, pipelines: list[str | None] | None) -> None:
-        label = ",".join(f"{name}={size}" for name, size in _sizes(mesh).items())
+        label = readable_mesh(_sizes(mesh))
         label += f", {parts} micro-batches" * (parts > 1)
         record = min((point.seconds for point in self.points), default=math.inf)
         if pipelines == ["pp"] and self._searches:  # all searches have the same work, so spare this one's recording

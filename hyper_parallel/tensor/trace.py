@@ -7,12 +7,12 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from hyper_parallel.base import DType
 from hyper_parallel.base.callsite import running_module, user_line
 from hyper_parallel.base.display import as_html, as_text, readable_bytes
+from hyper_parallel.base.json_files import saved
 from hyper_parallel.layout import current_rank
 from hyper_parallel.transport.base import Collective
 
@@ -109,10 +109,7 @@ class Trace:
 
 
 def _saved(content: dict[str, Any], path: str | os.PathLike[str] | None) -> str:
-    text = json.dumps(content, indent=1)
-    if path is not None:
-        Path(path).write_text(text, encoding="utf-8")
-    return text
+    return saved(json.dumps(content, indent=1), path)
 
 
 class Profiler(NamedTuple):

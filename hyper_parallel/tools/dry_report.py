@@ -5,9 +5,9 @@ import functools
 import json
 import os
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
+from hyper_parallel.base.json_files import saved
 from hyper_parallel.base.tree import JsonObject
 from hyper_parallel.layout import DeviceMesh
 from hyper_parallel.tensor.routing import COUNTING
@@ -167,11 +167,11 @@ class DryRun:
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The report as JSON, which is also written to `path` if there is one."""
-        return _saved(json.dumps(self.to_dict(), indent=1), path)
+        return saved(json.dumps(self.to_dict(), indent=1), path)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """The report as a page that needs no other file, likewise."""
-        return _saved(Comparison([self]).page(), path)
+        return saved(Comparison([self]).page(), path)
 
     def __rich__(self) -> Comparison:
         return Comparison([self])
@@ -181,9 +181,3 @@ class DryRun:
 
     def _repr_html_(self) -> str:
         return Comparison([self]).fragment()
-
-
-def _saved(text: str, path: str | os.PathLike[str] | None) -> str:
-    if path is not None:
-        Path(path).write_text(text, encoding="utf-8")
-    return text

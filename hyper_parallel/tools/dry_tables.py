@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from hyper_parallel.base.display import as_text, readable_bytes, readable_seconds
+from hyper_parallel.base.display import as_text, readable_bytes, readable_mesh, readable_seconds
 from hyper_parallel.tools import markup, timeline_picture
 from hyper_parallel.tools.markup import element
 
@@ -170,7 +170,7 @@ def _by_axis(amounts: Sequence[Mapping[str, float]]) -> list[_Row]:
 
 
 def _mesh_name(run: "DryRun") -> str:
-    return ",".join(f"{name}={size}" for name, size in zip(run.mesh.mesh_dim_names, run.mesh.shape))
+    return readable_mesh(dict(zip(run.mesh.mesh_dim_names, run.mesh.shape)))
 
 
 def _heading(run: "DryRun") -> str:

@@ -8,11 +8,11 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hyper_parallel.base.json_files import loaded, parsed, saved
 from hyper_parallel.base.ledger import Work
 from hyper_parallel.base.tree import JsonObject
 from hyper_parallel.layout import DeviceMesh
@@ -143,14 +143,12 @@ class Machine:
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The machine as JSON, which is also written to `path` if there is one."""
         text = json.dumps(self.to_dict(), indent=1) + "\n"
-        if path is not None:
-            Path(path).write_text(text, encoding="utf-8")
-        return text
+        return saved(text, path)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Machine":
         """The reverse of `to_json`. What the text leaves out has its default."""
-        fields = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        fields = parsed(text)
         names = [field.name for field in dataclasses.fields(cls)]
         if not isinstance(fields, dict):
             raise ValueError(f"A machine is one JSON object with some of {names}, not a {type(fields).__name__}.")
@@ -162,13 +160,7 @@ class Machine:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Machine":
         """The machine in a file that `to_json` or `hyper-parallel calibrate` wrote."""
-        path = Path(path).expanduser()
-        if not path.is_file():
-            raise FileNotFoundError(f"There is no file {path}. `hyper-parallel calibrate` writes one.")
-        try:
-            return cls.from_json(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} does not describe a machine: {str(error).rstrip('.')}.") from error
+        return loaded(path, cls.from_json, "does not describe a machine", "`hyper-parallel calibrate` writes one")
 
 
 def machine_for(mesh: MeshLike, machine: Machine | None, bandwidth: ByLink | None, flops: float | None) -> Machine:
