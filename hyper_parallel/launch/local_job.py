@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from hyper_parallel.base import install_command
 from hyper_parallel.launch.settings import MONITORED
+from hyper_parallel.transport import mpich_memory
 from hyper_parallel.transport.errors import JobFailed, LaunchError
 
 MAX_LOCAL_RANKS = 256
@@ -46,10 +47,11 @@ def launch(
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(_caught_signals())
         ours, theirs = map(stack.enter_context, socket.socketpair())
+        gate, opener = map(stack.enter_context, socket.socketpair())
         streams = [os.dup(default if file is None else file.fileno()) for file, default in ((stdout, 1), (stderr, 2))]
         for stream in streams:
             stack.callback(os.close, stream)
-        passed = [theirs.fileno(), *streams]
+        passed = [theirs.fileno(), gate.fileno(), *streams]
         monitor = [sys.executable, "-I", str(Path(__file__).with_name("rank_monitor.py")), *map(str, passed)]
         log = stack.enter_context(tempfile.TemporaryFile())  # the launcher's own output; the ranks write past it
         job = subprocess.Popen(
@@ -62,6 +64,8 @@ def launch(
         )
         theirs.close()
         stack.callback(_end, job, ours)
+        mpich_memory.unlink_of_launcher(job.pid)
+        opener.close()  # which lets the ranks start
         _supervise(job, ours, signals, log)
 
 
@@ -138,4 +142,5 @@ def _end(job: "subprocess.Popen[bytes]", reports: socket.socket) -> None:
         deadline = time.monotonic() + _GRACE
         while _receive(reports) is not None and time.monotonic() < deadline:
             pass
+    mpich_memory.unlink_of_launcher(job.pid)  # the ranks do it too, but only once they have all started
     job.wait()

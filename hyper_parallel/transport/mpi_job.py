@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
+from hyper_parallel.transport import mpich_memory
 from hyper_parallel.transport.host import NAP, Background, Channel
 from hyper_parallel.transport.process import JobSettings
 
@@ -36,6 +37,7 @@ class Job:
 
     def __init__(self, settings: JobSettings, background: Background | None) -> None:
         self.world = MPI.COMM_WORLD.Dup()  # the script's own messages never meet ours
+        mpich_memory.unlink_own()  # all ranks have started, since they took part in that
         self._settings, self._background = settings, background
         self._communicators: dict[tuple[Group, Channel], MPI.Comm] = {}
         self._begun: Counter[tuple[Group, int]] = Counter()

@@ -5,6 +5,7 @@ Ranks that do not fail sleep far longer than a test may take, so a job that ends
 
 import contextlib
 import os
+import re
 import runpy
 import signal
 import socket
@@ -18,6 +19,7 @@ from pathlib import Path
 import pytest
 
 from hyper_parallel.launch import local_job as launching
+from hyper_parallel.transport import mpich_memory
 from hyper_parallel.transport.errors import JobFailed, LaunchError
 from tests.support.processes import environment, run_script
 
@@ -75,7 +77,7 @@ def test_a_rank_that_fails_before_it_joins_ends_the_job(script):
 def test_waiting_for_a_rank_that_has_left_raises(script, leaving):
     job = script(f"rank, x = start()\nif rank == 1: {leaving}\nx.full_tensor()")
     status, output = run_script(2, [job], timeout=120)
-    assert status == 1
+    assert status == 1, output
     assert "Rank 1 has exited, so it will never join all_gather over tp" in output and "job.py:10" in output
 
 
@@ -117,19 +119,48 @@ def test_a_caught_exit_a_failing_child_and_an_early_finish_are_no_faults(script)
 def test_a_long_wait_names_the_op_the_line_and_the_group(script):
     job = script("rank, x = start()\ntime.sleep(900 * rank)\nx.full_tensor()")
     status, output = run_script(2, ["--timeout", "0.5", job], timeout=120)
-    assert status == 1
+    assert status == 1, output
     assert (
         f"Rank 0 timed out after 0.5 s in all_gather over tp (the group of ranks 0, 1) for full_tensor at {job}:10"
         in output
     )
 
 
-def test_a_failure_ends_a_job_under_a_bare_mpiexec_too(script):
-    job = script("rank, x = start()\nif rank == 1: 1 / 0\ntime.sleep(900)")
+PRINT_QUEUES = "print(*{line.split()[5] for line in open('/proc/self/maps') if 'mpich_shm' in line}, flush=True)"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_failure_ends_a_job_under_a_bare_mpiexec_too_and_leaves_no_shared_memory(script):
+    job = script(f"rank, x = start()\nif rank == 1: {PRINT_QUEUES}; 1 / 0\ntime.sleep(900)")
     command = [Path(sys.executable).with_name("mpiexec.gforker"), "-n", "2", sys.executable, job]
     env = environment({"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"})
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
     assert done.returncode != 0 and "Rank 1 failed" in done.stderr
+    [queues] = re.findall(r"/dev/shm/\w+", done.stdout)
+    assert not os.path.exists(queues)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_shared_memory_of_a_dead_job_with_the_same_process_id_does_no_harm(tmp_path, monkeypatch):
+    start, left = subprocess.Popen, []
+
+    def start_after_a_dead_job(*args, **kwargs):
+        job = start(*args, **kwargs)
+        left.append(Path("/dev/shm", f"{mpich_memory._stem(job.pid)}_0"))
+        left[0].write_text("stale")
+        return job
+
+    monkeypatch.setattr(subprocess, "Popen", start_after_a_dead_job)
+    code = textwrap.dedent(f"""
+        import os, time
+        from mpi4py import MPI
+        MPI.COMM_WORLD.Barrier()
+        if MPI.COMM_WORLD.rank == 1: {PRINT_QUEUES}; os._exit(3)
+        time.sleep(900)
+    """)
+    with open(tmp_path / "out", "w") as out, pytest.raises(JobFailed, match="Rank 1 exited with status 3"):
+        launching.launch(2, ["-c", code], stdout=out)
+    assert (tmp_path / "out").read_text().split() == [str(left[0])] and not left[0].exists()
 
 
 @pytest.mark.parametrize("safe_path", ["", "1"])
@@ -210,7 +241,8 @@ def test_a_monitor_reports_its_rank_and_ends_the_job_when_the_launcher_is_gone(m
     monkeypatch.setenv("PMI_RANK", "5")
     monkeypatch.setenv("PMI_SIZE", "8")
     command = ["sh", "-c", "exit $((RANK_SIZE - RANK_ID))"]
-    monkeypatch.setattr(sys, "argv", ["monitor", str(theirs.fileno()), "1", "2", *command])
+    gate = os.open(os.devnull, os.O_RDONLY)
+    monkeypatch.setattr(sys, "argv", ["monitor", str(theirs.fileno()), str(gate), "1", "2", *command])
     try:
         runpy.run_module("hyper_parallel.launch.rank_monitor", run_name="__main__")
         assert ours.recv(100) == b"5 3\n" and not killed.is_set()
@@ -219,6 +251,7 @@ def test_a_monitor_reports_its_rank_and_ends_the_job_when_the_launcher_is_gone(m
         for thread in set(threading.enumerate()) - threads:
             thread.join()  # the real killpg must not come back while the monitor's thread lives
         theirs.close()
+        os.close(gate)
         monkeypatch.undo()
     assert killed.is_set()
 
