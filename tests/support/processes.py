@@ -93,6 +93,8 @@ def _stop(job):
 
 
 def _msrun(ranks, arguments, folder):
+    if importlib.util.find_spec("mindspore") is None:
+        raise ModuleNotFoundError("msrun comes with MindSpore, which is not installed.", name="mindspore")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     sizes = [f"--worker_num={ranks}", f"--local_worker_num={ranks}"]
@@ -190,6 +192,8 @@ class _Job:
             self._waiting = [each for each in self._waiting if each not in self._results and each not in self._failures]
         if call in self._failures:
             pytest.fail(self._failures[call], pytrace=False)
+        if isinstance(missing := self._results[call][0], ModuleNotFoundError):
+            raise missing
         return self._results[call]
 
     def _launch(self, calls):
@@ -229,7 +233,12 @@ def _run_rank(folder):
     Path(folder, "started").touch()
     for index, ((path, *_), (function, args)) in enumerate(zip(wanted, calls)):
         is_measured = not any(Path(path).is_relative_to(ROOT / "tests" / each) for each in _UNMEASURED)
-        result = tracing.measuring(is_measured, function, *args)
+        try:
+            result = tracing.measuring(is_measured, function, *args)
+        except ModuleNotFoundError as missing:
+            if missing.name != "mindspore":
+                raise
+            result = missing  # all ranks lack it alike, so the job can go on with PyTorch's tests
         Path(folder, f"{index}-{transport.rank}").write_bytes(pickle.dumps(result))
         share_values(tuple(range(transport.world_size)), None, Why("the end of a test", "ranks keep in step"))
 
