@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from hyper_parallel.tensor import is_dtensor
 
 T = TypeVar("T")
+_ORIGINAL = "__original_globals__"  # in a copy of a module's globals
 
 
 @contextlib.contextmanager
 def changed_captures(change: Callable[[Tensor], Tensor], holder: T) -> Iterator[T]:
     """A copy of `holder` with each tensor changed.
 
-    Globals are also changed in place during the block, since `torch.compile` looks them up in their module.
+    Globals are changed in place during the block. Of a function with a copy of them, `torch.compile` would read the
+    module's, or since 2.14 the copy that it met first.
     """
-    walk = _Walk(change)
+    walk = _Walk(change, copies_globals=False)
     changed = walk.visit(holder, frozenset())
     with contextlib.ExitStack() as stack:
         for scope, values in walk.scopes:
@@ -47,8 +49,8 @@ class _Walk:
     Whatever leads to a changed tensor is copied, and nothing is written to.
     """
 
-    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
-        self._change = change
+    def __init__(self, change: Callable[[Tensor], Tensor], copies_globals: bool = True) -> None:
+        self._change, self._copies_globals = change, copies_globals
         self.tensors: dict[int, Tensor] = {}
         self.scopes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each module's globals, and their new values
         self._open: set[int] = set()  # of what is being visited, which may lead back to itself
@@ -91,13 +93,18 @@ class _Walk:
         contents = self._changed({i: cell.cell_contents for i, cell in enumerate(cells) if _is_set(cell)}, names)
         is_torchs = (function.__module__ or "").startswith("torch.")  # whose globals hold nothing of the user's
         named = {} if is_torchs else {name: function.__globals__.get(name) for name in sorted(own)}
-        scope = self._changed(named, names)
+        scope, original = self._changed(named, names), function.__globals__.get(_ORIGINAL, function.__globals__)
+        if not self._copies_globals:  # and those that an earlier walk has changed in a copy
+            scope = {name: new for name, new in (named | scope).items() if new is not original.get(name, new)}
         defaults = self.visit(old := (function.__defaults__, function.__kwdefaults__), names)
         if not contents and not scope and defaults is old:
             return function
-        self.scopes.append((function.__globals__, scope))
+        self.scopes.append((original, scope))
         closure = tuple(CellType(contents[i]) if i in contents else cell for i, cell in enumerate(cells))
-        scope = function.__globals__ | scope if scope else function.__globals__
+        if self._copies_globals:
+            scope = function.__globals__ | scope | {_ORIGINAL: original} if scope else function.__globals__
+        else:
+            scope = original
         new = FunctionType(function.__code__, scope, function.__name__, defaults[0], closure)
         new.__kwdefaults__, new.__qualname__ = defaults[1], function.__qualname__
         return new

@@ -9,7 +9,7 @@ from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import hyper_parallel as hp
-from hyper_parallel.frameworks.torch.captures import changed_captures
+from hyper_parallel.frameworks.torch.captures import changed_captures, with_whole_captures
 from hyper_parallel.frameworks.torch.flex import _flex_attention
 from tests.conformance.causal_lms import batch
 from tests.hf.test_plans import tiny
@@ -154,9 +154,13 @@ def test_a_compiled_call_compiles_the_kernel_and_reads_a_distributed_global_anew
     graphs, whole = [], torch.randn(1, 2, 3, 8)
     compiled = torch.compile(flex_attention, backend=lambda graph, _: graphs.append(graph.code) or graph)
     x = hp.distribute_tensor(whole, ON(None, "tp", None, None))
+
+    def score_mod(score, row, head, q, k):
+        return score * SHIFT[head]
+
     for slopes in torch.rand(2, 2):
         monkeypatch.setitem(globals(), "SHIFT", hp.distribute_tensor(slopes, ON("tp")))
-        found = compiled(x, x, x, lambda score, row, head, q, k: score * SHIFT[head])
         wanted = torch.nn.functional.scaled_dot_product_attention(whole * slopes[:, None, None], whole, whole)
-        torch.testing.assert_close(found.full_tensor(), wanted)
+        for modifier in (score_mod, with_whole_captures(score_mod)):  # the second as in a mask of transformers
+            torch.testing.assert_close(compiled(x, x, x, modifier).full_tensor(), wanted)
     assert any("higher_order.flex_attention" in code for code in graphs)
