@@ -9,7 +9,6 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -138,10 +137,8 @@ def _has_become_worthwhile(target: Target, layout: Layout, shards: int) -> bool:
 
 
 def _compiled(target: Target, warn: bool) -> Kernel | None:
-    """A new thread is in none of the user's modes, such as autocast."""
     try:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(_proven_kernel, *target).result()
+        return private.on_compiler_thread(_proven_kernel, *target)
     except Exception as error:  # such as a missing compiler, or a device that Inductor does not know
         if warn:
             message = f"Dropout of {target[1]} on {target[0]} runs as separate kernels, since compiling failed: {error}"

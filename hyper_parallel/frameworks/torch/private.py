@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import IO, Any, TypeAlias
@@ -145,6 +146,8 @@ after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
 age_of = operator.methodcaller("_sequence_nr")  # of a node. The engine runs the one with the greatest first
 is_transforming = torch._C._are_functorch_transforms_active
 saving_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+# In 2.11 a checkpoint saves its inputs with this function, which is never differentiated. Later ones do so directly.
+CHECKPOINT_INPUT_SAVER = getattr(checkpoint, "_NoopSaveInputs", None)
 _ENGINE_APPLY = vars(torch._C._FunctionBase)["apply"]
 
 
@@ -228,12 +231,14 @@ def checkpoints_through(wrap: Callable[[Kernel], Kernel]) -> Iterator[None]:
     Should that not take effect, a recording finds the checkpoint's hooks and gives up.
     """
     body = inspect.unwrap(checkpoint.checkpoint)
-    before = vars(body).get("__dynamo_disable")
-    vars(body)["__dynamo_disable"] = wrap(before or body)
+    has_decorator = hasattr(checkpoint, "_checkpoint_impl")  # since 2.14, where a call and the decorator end in this
+    scope, name = (vars(checkpoint), "_checkpoint_impl") if has_decorator else (vars(body), "__dynamo_disable")
+    before = scope.get(name)
+    scope[name] = wrap(before or body)
     try:
         yield
     finally:
-        vars(body)["__dynamo_disable"] = before
+        scope[name] = before
 
 
 # Inductor.
@@ -262,6 +267,18 @@ def fake_mode(**options: Any) -> contextlib.AbstractContextManager[object]:
     from torch._subclasses import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True, **options)
+
+
+def on_compiler_thread(function: Kernel, /, *args: Any) -> Any:
+    """Call `function` on a new thread, which is in none of the user's modes, such as autocast, and in no backward pass.
+
+    Without a GPU, the first fake mode gives the process a stand-in for one. In 2.11 that is freed with the thread that
+    entered the mode, and the next fake mode crashes, so the caller's thread enters one first.
+    """
+    with fake_mode():
+        pass
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
 
 
 def has_cpp_compiler() -> bool:

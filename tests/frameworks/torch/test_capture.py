@@ -91,6 +91,19 @@ def trained(compile_, model, autocast=False):
         yield step(spread(5, 4, layout=("dp", None))), [(p, p.grad) for p in model.parameters()]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="`checkpoint` is no decorator yet")
+def test_a_function_that_checkpoint_decorates():
+    def program(compile_):
+        model = hp.shard_module(blocks(), MESH, PLAN)
+        recomputed = checkpoint(use_reentrant=False)(model)
+        step = compile_(lambda x: recomputed(x).square().sum())
+        for _ in range(3):
+            step(spread(5, 4, layout=("dp", None))).backward()
+            yield [p.grad for p in model.parameters()]
+
+    assert compare(program, places=False) == Statistics(replayed=2, recorded=1)
+
+
 SHARDINGS = {
     "tensor-parallel": lambda: hp.shard_module(blocks(), MESH, PLAN),
     "recomputed": lambda: hp.shard_module(blocks(False), MESH, PLAN),

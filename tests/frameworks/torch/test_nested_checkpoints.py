@@ -1,12 +1,13 @@
 """A DTensor that is saved whole inside a checkpoint comes back needing its gradient."""
 
 import copy
+import functools
 import itertools
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import hyper_parallel as hp
 
@@ -53,4 +54,19 @@ def test_a_function_inside_a_checkpoint_is_differentiated_twice():
     for x in (whole, split):
         loss = checkpoint(lambda y: Cube.apply(y.sin()).exp(), x, use_reentrant=False).sum()
         torch.autograd.grad(loss, x, create_graph=True)[0].square().sum().backward()
+    torch.testing.assert_close(split.grad.full_tensor(), whole.grad)
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")  # of 2.14, where it takes our hooks for the user's
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_selective_checkpoint(is_nested):
+    keeping_products = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    def segment(y):
+        return checkpoint(lambda z: (z @ torch.ones(2, 2)).sin(), y, use_reentrant=False, context_fn=keeping_products)
+
+    whole, split = inputs()
+    for x in (whole, split):
+        result = checkpoint(lambda y: segment(y).exp(), x, use_reentrant=False) if is_nested else segment(x)
+        result.sum().backward()
     torch.testing.assert_close(split.grad.full_tensor(), whole.grad)

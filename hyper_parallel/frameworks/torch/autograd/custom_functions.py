@@ -70,7 +70,7 @@ def apply(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
     """`Function.apply`, which the compiler knows by this name."""
     if under_way and (recorder := listener.get()) is not None:
         return recorder.call(Kind.CALLS_BACK, apply, (function, *args), kwargs)
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or function is private.CHECKPOINT_INPUT_SAVER:
         return private.run_function(function, *args, **kwargs)
     inputs = [_folded(arg) if isinstance(arg, DTensor) else arg for arg in args]
     named = {name: _folded(arg) if isinstance(arg, DTensor) else arg for name, arg in kwargs.items()}
@@ -187,7 +187,7 @@ def keeping_history(recompute: Kernel) -> Kernel:
         assert hooks is not None
         pack, unpack = hooks
 
-        @functools.wraps(pack, updated=())  # a checkpoint is recognised by its hook's module
+        @functools.wraps(pack)  # we recognise a checkpoint by its hook's module, and PyTorch 2.14 by its attributes
         def pack_whole(x: Tensor) -> object:
             if not isinstance(x, DTensor):
                 return pack(x)

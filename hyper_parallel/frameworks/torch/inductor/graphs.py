@@ -1,7 +1,6 @@
 """Compiles a traced run, and calls it as one autograd node."""
 
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -25,7 +24,6 @@ Executable = Callable[[Sequence[Tensor], str], Sequence[Tensor]]
 
 
 def _compiled(traced: Traced) -> Executable:
-    """A new thread is in none of the user's modes, and in no backward pass."""
     tensors = [node.meta.get("val") for node in traced.module.graph.nodes]
     devices = {x.device for x in tensors if isinstance(x, Tensor)}
     accelerator = next((each for each in devices if each.type != "cpu"), None)
@@ -34,8 +32,7 @@ def _compiled(traced: Traced) -> Executable:
             'hp.compile(backend="inductor") needs a C++ compiler for tensors on the CPU, and found none. Install g++, '
             'name another compiler in the environment variable CXX, or use backend="eager".'
         )
-    with ThreadPoolExecutor(1) as thread:
-        function = thread.submit(private.compile_graph, traced.module, accelerator).result()
+    function = private.on_compiler_thread(private.compile_graph, traced.module, accelerator)
     current_transport().excuse_waits(ALLOWANCE)
     actions = traced.actions
 
