@@ -12,10 +12,10 @@ from typing import Any
 from hyper_parallel.base import Array, LayoutError
 from hyper_parallel.base.display import readable_bytes, readable_mesh
 from hyper_parallel.base.imports import import_with_extra
-from hyper_parallel.base.json_files import loaded, parsed, saved
+from hyper_parallel.base.json_files import loaded, parsed, pop_format, saved
 from hyper_parallel.base.modules import Module, modules_of
 from hyper_parallel.base.tree import JsonObject, Tree
-from hyper_parallel.layout import DeviceMesh, Layout
+from hyper_parallel.layout import Blocked, DeviceMesh, Layout
 from hyper_parallel.search.copies import framework_name, stepping, trained_parameters
 from hyper_parallel.tensor import Why, share_values
 from hyper_parallel.tools.dry_report import DryRun
@@ -41,7 +41,7 @@ class FoundPlan:
         pipeline: the axis along which `hp.pipeline` puts the stages, if any.
         micro_batches: how many calls of the step make one of the optimizer.
         reasons: by pattern, and for "fully_shard" and "pipeline", why it was chosen.
-        report: its dry run, which a file does not keep.
+        report: its dry run as it was found, which a file does not keep.
     """
 
     mesh: dict[str, int]
@@ -51,6 +51,12 @@ class FoundPlan:
     micro_batches: int = 1
     reasons: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     report: DryRun | None = dataclasses.field(default=None, compare=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`fully_shard` may also be spelled as it is printed."""
+        if name == "fully_shard":
+            value = tuple(map(str.strip, value.split("+")) if isinstance(value, str) and value else value or ())
+        super().__setattr__(name, value)
 
     def apply(self, model: Model, mesh: DeviceMesh | Layout, *, initialize: bool = True) -> Model:
         """Shard any copy of the model in place, and return it. `initialize` is that of `hp.shard_module`."""
@@ -119,7 +125,8 @@ class FoundPlan:
     # Files
 
     def to_dict(self) -> JsonObject:
-        return {"format": _FORMAT, **{name: getattr(self, name) for name in _FIELDS}}
+        plan = {pattern: _stored(pattern, value) for pattern, value in self.plan.items()}
+        return {"format": _FORMAT, **{name: getattr(self, name) for name in _FIELDS}, "plan": plan}
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The plan as JSON with a line for each pattern, which is also written to `path` if there is one."""
@@ -137,22 +144,17 @@ class FoundPlan:
     @classmethod
     def from_json(cls, text: str | bytes) -> "FoundPlan":
         """The reverse of `to_json`."""
-        fields = parsed(text, object_pairs_hook=_once)
+        fields = parsed(text)
         if not isinstance(fields, dict) or not {"mesh", "plan"} <= set(fields):
             raise ValueError('A stored plan is one JSON object with a "mesh" and a "plan", as to_json writes it.')
-        if (version := fields.pop("format", _FORMAT)) != _FORMAT:
-            remedy = "Upgrade hyper_parallel" if _is_count(version) else "Write that, as a number"
-            raise ValueError(f"Its format is {version!r}, and this release reads {_FORMAT}. {remedy}.")
+        pop_format(fields, _FORMAT)
         for name, value in fields.items():
             if name not in _FIELDS:
                 near = difflib.get_close_matches(name.lower(), _FIELDS, 1, cutoff=0)
                 raise ValueError(f"A stored plan has no field {name!r}. The nearest is {near[0]!r}.")
             if not _FIELDS[name][0](value):
                 raise ValueError(f"{name} must be {_FIELDS[name][1]}, but is {json.dumps(value)}.")
-        axes = fields.get("fully_shard") or ()
-        axes = tuple(name.strip() for name in axes.split("+")) if isinstance(axes, str) else tuple(axes)
-        fields.update(plan=_with_tuples(fields["plan"]), fully_shard=axes)
-        return cls(**fields)
+        return cls(**fields | {"plan": _with_tuples(fields["plan"])})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "FoundPlan":
@@ -177,11 +179,23 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if len(set(keys)) < len(keys):
-        raise ValueError(f"It names {next(key for key in keys if keys.count(key) > 1)!r} twice. Keep one.")
-    return dict(pairs)
+def _stored(pattern: str, value: Any, is_entry: bool = False) -> Any:
+    """A plan's value in the spellings that suit JSON. A tuple of axes would be read back as a layout of its own."""
+    if isinstance(value, Blocked) and value == Blocked(value.axes, value.groups, value.unit, value.sizes):
+        options = {"groups": value.groups, "unit": value.unit, "sizes": value.sizes}
+        return {"axes": "+".join(value.axes)} | {name: x for name, x in options.items() if x not in (1, None)}
+    if isinstance(value, (tuple, list)) and is_entry and all(isinstance(axis, str) for axis in value):
+        return "+".join(value) or None
+    if isinstance(value, (tuple, list)):
+        return type(value)(_stored(pattern, item, isinstance(value, tuple)) for item in value)
+    if isinstance(value, dict):
+        return {key: _stored(pattern, item) for key, item in value.items()}
+    if value is None or isinstance(value, (str, int)):
+        return value
+    raise TypeError(
+        f"The plan's entry {pattern!r} holds a {type(value).__name__}, which a file cannot. Give each tensor a tuple "
+        'of axes, as in {"*.weight": ("tp", None)}.'
+    )
 
 
 def _with_tuples(value: Any) -> Any:

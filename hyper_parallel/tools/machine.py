@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.base.json_files import loaded, parsed, saved
+from hyper_parallel.base.json_files import loaded, parsed, pop_format, saved
 from hyper_parallel.base.ledger import Work
 from hyper_parallel.base.tree import JsonObject
 from hyper_parallel.layout import DeviceMesh
@@ -24,6 +24,8 @@ MeshLike = DeviceMesh | Mapping[str, int]
 
 WITHIN, BETWEEN = "within_node", "between_nodes"
 KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
+_FORMAT = 1
+_LEAST_RATE = 1e4
 _LIKE = {"broadcast": "all_gather", "scatter": "all_to_all", "gather": "all_to_all"}
 _RINGS = KINDS[:3]  # between nodes, these spread over the links of all their ranks on a node
 
@@ -142,7 +144,7 @@ class Machine:
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The machine as JSON, which is also written to `path` if there is one."""
-        text = json.dumps(self.to_dict(), indent=1) + "\n"
+        text = json.dumps({"format": _FORMAT, **self.to_dict()}, indent=1) + "\n"
         return saved(text, path)
 
     @classmethod
@@ -152,10 +154,16 @@ class Machine:
         names = [field.name for field in dataclasses.fields(cls)]
         if not isinstance(fields, dict):
             raise ValueError(f"A machine is one JSON object with some of {names}, not a {type(fields).__name__}.")
+        pop_format(fields, _FORMAT)
         for name in (name for name in fields if name not in names):
             near = difflib.get_close_matches(name.lower(), names, 1)
             raise ValueError(f"A machine has no {name!r}. Use {repr(near[0]) if near else f'some of {names}'}.")
-        return cls(**fields)
+        machine = cls(**fields)
+        for name in ("bandwidth", "flops", "memory_bandwidth"):
+            check_unit(name, getattr(machine, name))
+        for kind, figure in machine.bandwidth_of.items():
+            check_unit(f"{kind} bandwidth", figure)
+        return machine
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Machine":
@@ -168,6 +176,14 @@ def machine_for(mesh: MeshLike, machine: Machine | None, bandwidth: ByLink | Non
     if machine is not None and not isinstance(machine, Machine):
         raise TypeError(f"machine must be an hp.Machine, but is {machine!r}. hp.Machine.load(path) reads a file.")
     return (machine or Machine()).overridden(bandwidth, flops).on(mesh)
+
+
+def check_unit(name: str, rate: ByLink) -> None:
+    """Data sheets and the command line give rates in GB/s or TFLOP/s, and no machine is that slow."""
+    least = min(rate.values()) if isinstance(rate, Mapping) else rate
+    if least < _LEAST_RATE:
+        what, unit, power = ("FLOPs", "TFLOP/s", 12) if name == "flops" else ("bytes", "GB/s", 9)
+        raise ValueError(f"The {name} is {least:g} {what} a second. For {least:g} {unit}, write {least:g}e{power}.")
 
 
 def rounds_of(kind: str, ranks: int) -> int:
@@ -258,8 +274,16 @@ def _checked(name: str, value: Any, is_of_links: bool, fits: Callable[[float], b
             raise ValueError(
                 f"The {name} is given for {list(value)}. Name either mesh axes, or {WITHIN} and {BETWEEN}."
             )
-        return {link: _number(f"{name} of {link}", each, fits, wanted) for link, each in value.items()}
+        return {_link(name, link): _number(f"{name} of {link}", each, fits, wanted) for link, each in value.items()}
     return _number(name, value, fits, wanted)
+
+
+def _link(name: str, link: str) -> str:
+    """Axes together are looked up in sorted order. A slip in the name of a node's link would pass for an axis."""
+    near = difflib.get_close_matches(str(link).lower(), (WITHIN, BETWEEN), 1, cutoff=0.8)
+    if near and near != [link]:
+        raise ValueError(f"The {name} is given for {link!r}. Write {near[0]!r}.")
+    return "+".join(sorted(str(link).split("+")))
 
 
 def _number(name: str, value: Any, fits: Callable[[float], bool], wanted: str) -> float:

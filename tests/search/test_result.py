@@ -39,6 +39,22 @@ def test_format_1_opens_and_trains():
     check_training(transformer, hp.FoundPlan({"x": 2, "y": 2}, json.loads(STORED)["plan"], ("x",)))
 
 
+def test_fields_may_be_edited_in_any_spelling_that_a_file_can_keep():
+    edited = {"b.*.q.weight": (hp.Blocked("y", 3, 8), None), ":input": {"tokens": (("x", "y"), None)}}
+    found = hp.FoundPlan(FOUND.mesh, PLAN | edited)
+    found.fully_shard = "x"
+    assert hp.FoundPlan.from_json(found.to_json()) == FOUND
+    assert hp.FoundPlan({}, {}, "dp + tp").fully_shard == ("dp", "tp")
+    with pytest.raises(TypeError, match="'c' holds a ColumnParallel, which a file cannot"):
+        hp.FoundPlan(FOUND.mesh, {"c": hp.ColumnParallel("x")}).to_json()
+
+
+def test_a_file_in_a_windows_code_page_is_named(tmp_path):
+    (tmp_path / "plan.json").write_text(STORED.replace("{}", '{"b": "größer"}'), encoding="cp1252")
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        hp.FoundPlan.load(tmp_path / "plan.json")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -48,7 +64,7 @@ def test_format_1_opens_and_trains():
         ('"x": 2', '"x": "2"', "mesh must be sizes by axis"),
         ('"x": 2', '"y": 2', "names 'y' twice"),
         ('"plan"', '"entries"', 'with a "mesh" and a "plan"'),
-        ("true}", "true,}", "holds no plan: .* line 3"),
+        ("true}", "true,}", "holds no plan: .* line 3 .* a comma after the last"),
     ],
 )
 def test_a_spoilt_file_is_named_with_its_fault(tmp_path, old, new, message):

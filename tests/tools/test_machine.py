@@ -19,6 +19,10 @@ def test_a_collective_pays_the_latency_of_its_rounds_and_goes_at_the_slowest_pac
     assert seconds("all_reduce", ["tp"], 1, 700) == 0
 
 
+def test_axes_together_may_be_named_in_any_order():
+    assert hp.Machine({"dp": 1, "tp": 9, "tp+dp": 4}).bandwidth_along("all_gather", ["dp", "tp"]) == 4
+
+
 def test_a_queue_hides_the_hosts_time():
     host = hp.Machine(flops=10, memory_bandwidth=2, kernel_overhead=5, asynchronous=False)
     device = dataclasses.replace(host, asynchronous=True)
@@ -57,7 +61,7 @@ def test_a_link_that_was_not_measured_is_not_made_up():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_editors_save_it(tmp_path, encoding):
-    machine, path = NODES.on({"dp": 2, "tp": 4}), tmp_path / "machine.json"
+    machine, path = hp.Machine(per_node=4).on({"dp": 2, "tp": 4}), tmp_path / "machine.json"
     text = machine.to_json(path)
     assert hp.Machine.load(path) == hp.Machine.from_json("\ufeff" + text) == machine
     path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
@@ -73,6 +77,12 @@ def test_a_file_as_editors_save_it(tmp_path, encoding):
         ({"Bandwith": 1}, "Use 'bandwidth'"),
         ({"model_type": "gpt2"}, "Use some of"),
         ({"bandwidth": "25 GB/s"}, "bandwidth must be a positive number, such as 50e9, but is '25 GB/s'"),
+        ({"bandwidth": {"dp": 25, "tp": 3e11}}, "25 bytes a second. For 25 GB/s, write 25e9"),
+        ({"bandwidth_of": {"permute": 2.5}}, "permute bandwidth is 2.5 bytes"),
+        ({"flops": 989}, "For 989 TFLOP/s, write 989e12"),
+        ({"latency": {"within-node": 1e-6}}, "Write 'within_node'"),
+        ({"format": 2, "links": 1}, "Upgrade"),
+        ('{"flops": 1e12, "flops": 2e12}', "names 'flops' twice"),
         ({"bandwidth": {}}, "positive number"),
         ({"bandwidth": {"dp": 1, "within_node": 2}}, "Name either mesh axes"),
         ({"latency": {"dp": -1}}, "latency of dp must be a number of seconds"),
