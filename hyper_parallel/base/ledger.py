@@ -69,6 +69,7 @@ class Ledger:
     action: Activity | None = None
     skipped: int = 0  # the micro-batches of the running schedule that were only counted
     counts_meta: bool = False  # whether a tensor on the meta device stands for a real one, or is free
+    reads_ones: bool = False  # whether a number that the code reads only scales a result, so that 1 can stand for it
     is_warm_up: bool = False  # whether the step runs only for the state that it leaves
 
     def start_step(self, is_warm_up: bool = False) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tag, Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from hyper_parallel.base import BoundedCache, tree
 from hyper_parallel.base.dry import keeps_values, needs_values
@@ -27,8 +27,23 @@ _outcomes: BoundedCache["_Outcome"] = BoundedCache(2**15)  # meta kernels are sl
 @contextlib.contextmanager
 def shapes_only(ledger: Ledger) -> Iterator[None]:
     """In this block new tensors are hollow, and `ledger` counts them. Older ones and the generator stay unchanged."""
-    updating = register_optimizer_step_pre_hook(lambda *_: None if ledger.phase == "setup" else ledger.enter("update"))
-    with updating, torch.random.fork_rng(devices=[]), counting(ledger), _copying_deeply(), _ShapesOnly(ledger):
+    with _updating(ledger), torch.random.fork_rng(devices=[]), counting(ledger), _copying_deeply(), _ShapesOnly(ledger):
+        yield
+
+
+@contextlib.contextmanager
+def _updating(ledger: Ledger) -> Iterator[None]:
+    """Follows optimizers' steps. Adafactor, PyTorch's or that of `transformers`, reads norms only for its step size."""
+
+    def before(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        ledger.reads_ones = any(kind.__name__ == "Adafactor" for kind in type(optimizer).__mro__)
+        if ledger.phase != "setup":
+            ledger.enter("update")
+
+    def after(*_: object) -> None:
+        ledger.reads_ones = False
+
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
         yield
 
 

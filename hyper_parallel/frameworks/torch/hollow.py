@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.base.dry import needs_values
+from hyper_parallel.base.ledger import ledgers
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.private import OpOverload
 
@@ -73,10 +74,11 @@ def values_of(x: Tensor) -> Tensor:
 
 def _reader(name: str) -> Callable[..., Any]:
     def read(self: Hollow, *args: Any, **kwargs: Any) -> Any:
-        if self.numel() and not has_values(self):
+        is_known = self.numel() and has_values(self)
+        if self.numel() and not is_known and not (ledgers and ledgers[-1].reads_ones):
             raise needs_values(name.strip("_"))
         with private.without_torch_dispatch():
-            plain = values_of(self) if self.numel() else torch.empty(self.shape, dtype=self.dtype)
+            plain = values_of(self) if is_known else torch.ones(self.shape, dtype=self.dtype)
             return getattr(plain, name)(*args, **kwargs)
 
     return read

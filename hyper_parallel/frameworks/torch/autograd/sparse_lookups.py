@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hyper_parallel.base import Kernel, LayoutError
-from hyper_parallel.base.dry import needs_values
+from hyper_parallel.base.dry import DataDependentError
 from hyper_parallel.dispatch import first_shard
 from hyper_parallel.dispatch.executor import is_elsewhere
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
@@ -92,7 +92,10 @@ def _check_backward(name: str, arguments: Arguments, grad: Tensor) -> None:
     if torch.is_grad_enabled():
         raise LayoutError(f"The sparse gradient of {name} cannot be made with create_graph=True. Pass sparse=False.")
     if not is_known(grad):
-        raise needs_values(f"the sparse gradient of {name}")
+        raise DataDependentError(
+            f"The size of the sparse gradient of {name} depends on the data, and a dry run has only shapes. Give it a "
+            "model with sparse=False, whose gradients are no smaller."
+        )
 
 
 def _as_given(index: DTensor, grad: DTensor, _: Arguments) -> tuple[DTensor, DTensor]:
