@@ -22,10 +22,11 @@ from hyper_parallel.search.subject import Subject
 from hyper_parallel.search.tables import Tables
 from hyper_parallel.search.totals import Setting
 from hyper_parallel.tools.dry_run import checked_bandwidths, host_mesh
-from hyper_parallel.tools.machine import Machine, machine_for
+from hyper_parallel.tools.machine import Machine, check_unit, machine_for
 from hyper_parallel.training.pipeline.cuts import stage_numbers
 
 _CALLS_TO_TRY = 300  # a step of few calls is cheap to dry-run, so more of its plans are
+_CELLS_TO_TRY = 300_000  # unless their tables are so large that each is dear to find
 _MOST_TRIALS = 8
 _SECOND_TRIES = 2  # for a larger step, whose first plan is much slower than its estimate
 _FEW_ENTRIES = 4
@@ -57,7 +58,8 @@ def find_plan(
         micro_batches: how many calls of `step` make one step of the optimizer. A pipeline needs several to pay.
     """
     mesh, limit = host_mesh(mesh_or_axes), checked_memory(memory)
-    checked_bandwidths(bandwidth, mesh)
+    if links := checked_bandwidths(bandwidth, mesh):
+        check_unit("bandwidth", links)
     if type(micro_batches) is not int or micro_batches < 1:
         raise ValueError(f"micro_batches must be a positive whole number, but is {micro_batches!r}.")
     machine = machine_for(mesh, machine, bandwidth, flops)
@@ -178,6 +180,7 @@ class Search:
             if peak_of(self.smallest) > limit:
                 raise too_little(self.smallest, limit)
             return self.smallest
+        fitting += self._data_parallel(limit, min(max(seconds_of(found), each.seconds) for found, each in fitting))
         fitting += self._daring(limit, min(candidate.seconds for _, candidate in fitting))
         found, candidate = min(fitting, key=lambda each: seconds_of(each[0]) * self._handicap(each[0].pipeline))
         room = limit - peak_of(found)
@@ -205,7 +208,7 @@ class Search:
             yield found, candidate
             if trials == self._trials and len(found.plan) > _FEW_ENTRIES:
                 yield from self._plainer(candidate, limit)
-            trials -= 1
+            trials = min(trials, max(_CELLS_TO_TRY // candidate.cells, 1)) - 1
             surprise = seconds_of(found) / candidate.seconds
             if trials > 0 or (trials > -_SECOND_TRIES and surprise > _CLOSE):
                 candidate.space.exclude(candidate)
@@ -214,6 +217,13 @@ class Search:
                 return
             else:  # there is more room than was thought
                 cutoff = candidate.seconds * 0.98
+
+    def _data_parallel(self, limit: float, seconds: float) -> Iterator[tuple[FoundPlan, Candidate]]:
+        """The plan that people try first, if its estimate leaves it a chance against so many `seconds`."""
+        space = self._space(None) if None in self._pipelines else None
+        candidate = None if space is None else space.data_parallel(limit - self._error, seconds)
+        if candidate is not None and peak_of(found := self.tried(candidate)) <= limit:
+            yield found, candidate
 
     def _daring(self, limit: float, seconds: float) -> Iterator[tuple[FoundPlan, Candidate]]:
         """A quicker plan that seems just too large, since an estimate adds temporaries that may never meet."""

@@ -9,7 +9,7 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, cast
 
-from hyper_parallel.base import Array, Kernel, LayoutError, tree
+from hyper_parallel.base import Array, Kernel, LayoutError, framework_of, tree
 from hyper_parallel.base.dry import DataDependentError
 from hyper_parallel.base.ledger import Ledger
 from hyper_parallel.base.modules import Module, modules_of
@@ -118,7 +118,9 @@ class _Recorder:
             stack.callback(under_way.remove, self)
             stack.enter_context(self._frontend.watching(cast(Recorder, self)))
             loss = step(self._model)
-        if not is_dtensor(loss) or math.prod(loss.shape) != 1 or not _form(loss).needs_grad:
+        is_reached = any(call.op.role is Role.CALL and call.op.is_differentiated for call in self.calls)
+        shard = first_shard(loss) if is_tensor(loss) else None  # a penalty on a plain input's gradient is plain
+        if shard is None or math.prod(loss.shape) != 1 or not (is_reached and framework_of(shard).needs_grad(shard)):
             found = f"a tensor of shape {tuple(loss.shape)}" if is_tensor(loss) else f"a {type(loss).__name__}"
             found = "one that does not" if is_tensor(loss) and math.prod(loss.shape) == 1 else found
             raise TypeError(

@@ -28,6 +28,11 @@ class Candidate(NamedTuple):
     peak: float
 
     @property
+    def cells(self) -> int:
+        """The size of the tables that it was picked from."""
+        return sum(each.table.size * len(each.table.columns) for each in self.made)
+
+    @property
     def choices(self) -> np.ndarray:
         """[node, axis]: the number of its strategy."""
         return np.array([each.choices[:, row - each.table.start] for each, row in zip(self.made, self.picks)])
@@ -39,6 +44,7 @@ class Space:
     def __init__(self, tables: Tables, setting: Setting, entry_price: float = 1) -> None:
         self.tables, self.setting, self._entry_price = tables, setting, entry_price
         self._excluded: list[Candidate] = []
+        self._splits_only_inputs = False
         self._unlimited: list[Candidate | None] | None = None  # the quickest of all, once that is known
         self._programs: dict[object, tuple[list[NodeTable], Problem, dict[int, Totals]]] = {}
 
@@ -76,6 +82,12 @@ class Space:
         recomputed = candidate.setting.recomputed
         found = self.without_exclusions(_PLAIN)._solved(recomputed, limit, candidate.seconds * _TOO_CLOSE)
         return found and found._replace(space=self)
+
+    def data_parallel(self, limit: float, cutoff: float) -> Candidate | None:
+        """The quickest plan that splits only inputs, and leaves the parameters to full sharding."""
+        narrow = self.without_exclusions()
+        narrow._splits_only_inputs = True
+        return narrow.quickest(limit, cutoff)
 
     def without_exclusions(self, entry_price: float = 1) -> "Space":
         fresh = Space(self.tables, self.setting, entry_price)
@@ -144,6 +156,9 @@ class Space:
         return candidate if candidate and candidate.seconds < cutoff else None
 
     def _cuts(self, made: Sequence[NodeTable]) -> Iterator[list[np.ndarray]]:
+        if self._splits_only_inputs:
+            others = (each for each in made if each.node.op.role is not Role.INPUT)
+            yield [np.concatenate([each.table.start + np.flatnonzero(each.is_named) for each in others])]
         for candidate in self._excluded:
             rows = []
             for each, old, pick in zip(made, candidate.made, candidate.picks):

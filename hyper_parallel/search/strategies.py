@@ -28,6 +28,7 @@ from hyper_parallel.search.graph import Form, Gap, Graph, Node, Op, Role
 from hyper_parallel.tensor import wrap
 
 _AXIS = "ranks"
+_MOST_MIXED = 8  # operands. Pairs of more, such as a deep LSTM's weights, would make tables of millions of rows
 _ADJOINTS = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 
 Layouts = tuple[Layout, ...]
@@ -222,7 +223,7 @@ class AxisStrategies:
             yield combined(group)
             yield from map(combined, itertools.combinations(group, len(group) - 1) if len(group) > 2 else ())
         is_mixing = op.work.flops or not all(form.dtype.is_inexact for form in op.operands)
-        for first, second in itertools.combinations(joined, 2):
+        for first, second in itertools.combinations(joined if len(wholes) <= _MOST_MIXED else (), 2):
             is_pending = first[0][1].pending or second[0][1].pending
             if is_pending:  # a term meets each single split
                 yield from map(combined, itertools.product(first, second))

@@ -39,6 +39,7 @@ class NodeTable(NamedTuple):
     choices: np.ndarray  # [axis, row]: which of the node's strategies
     full: np.ndarray  # for a parameter, a bit for each axis of full sharding
     costs: Costs
+    is_named: np.ndarray  # whether a plan must name it: a parameter or an input that is split, or a pin that moves
 
 
 class _Along(NamedTuple):
@@ -50,6 +51,7 @@ class _Along(NamedTuple):
     dims: np.ndarray  # the dim that is split as a plan could say, else -1
     is_sayable: np.ndarray  # whether a plan can name the layout
     is_replicated: np.ndarray
+    stays: np.ndarray  # whether the first and the last tensor have one layout. States are numbered for each variable
     work: np.ndarray  # [strategy, field of `Work`]
     latency: np.ndarray  # [strategy, pass]
     wire: np.ndarray  # [strategy, pass, tensor]: the seconds that the bytes take, if no other axis splits the tensor
@@ -65,6 +67,9 @@ class Tables:
         self.axes = list(along)
         self._states: list[dict[Layout, int]] = [{} for _ in graph.shapes]
         self._mesh = DeviceMesh([each.size for each in along.values()] or [1], self.axes or ["ranks"])
+        ranks, work = self._mesh.size(), graph.work
+        # The host's time is hidden if the devices have more to do in a step.
+        self._hides_host = machine.asynchronous and machine.device_seconds(work) > machine.host_seconds(work) * ranks
         self._arrays = {node: [self._along(node, axis) for axis in self.axes] for node in graph.nodes}
 
     def made(self, fixed: Mapping[int, Mapping[Node, int]] | None = None) -> list[NodeTable]:
@@ -98,7 +103,7 @@ class Tables:
         gathered, travelling = np.zeros(states.shape), shares.copy()
         for row, strategy in enumerate(strategies):
             for kind, nbytes, is_backward, tensors in strategy.collectives:
-                fixed, total = (self.machine.collective_seconds(kind, [axis], along.size, n) for n in (0, nbytes))
+                fixed, total = (self._collective_seconds(kind, [axis], n) for n in (0, nbytes))
                 latency[row, int(is_backward)] += fixed
                 wire[row, int(is_backward), tensors] += (total - fixed) / len(tensors)
                 if kind in ("all_gather", "reduce_scatter"):
@@ -106,7 +111,8 @@ class Tables:
                 if kind == "all_gather" and not is_backward:
                     gathered[row, tensors] += nbytes / len(tensors)
         unequal, work = (np.array(each) for each in zip(*((each.unequal, each.work) for each in strategies)))
-        layouts = states.astype(int), unequal, shares, dims.astype(int), is_sayable > 0, is_whole > 0
+        stays = np.array([each.layouts[0] == each.layouts[-1] for each in strategies])
+        layouts = states.astype(int), unequal, shares, dims.astype(int), is_sayable > 0, is_whole > 0, stays
         return _Along(*layouts, work, latency, wire, gathered, travelling)
 
     def _table(self, node: Node, ranges: Sequence[Sequence[int]], start: int) -> NodeTable:
@@ -119,6 +125,7 @@ class Tables:
         axes = [_Along(*(array[chosen] for array in each)) for each, chosen in zip(self._arrays[node], choices)]
         shares = np.stack([self._shares(node, place, axes, len(full)) for place in range(len(node.variables))], 1)
         kept = np.isfinite(shares).all(1) & (_can_be_said(axes) if node.op.role is Role.PIN else True)
+        kept &= ~_is_upset(node, axes, len(full))
         axes, shares, full = [_Along(*(array[kept] for array in each)) for each in axes], shares[kept], full[kept]
         states, flags = np.zeros(shares.shape, int), np.zeros(shares.shape, int)
         for number, each in enumerate(axes):
@@ -133,7 +140,10 @@ class Tables:
             costs = self._parameter_costs(node, axes, shares, full)
         else:
             costs = self._call_costs(node, axes, shares)
-        return NodeTable(node, Table(start, len(shares), columns), choices[:, kept], full, costs)
+        is_named = (shares[:, 0] < 1) & (node.op.role in (Role.PARAMETER, Role.INPUT))
+        for each in axes if node.op.role is Role.PIN else ():
+            is_named |= ~each.stays
+        return NodeTable(node, Table(start, len(shares), columns), choices[:, kept], full, costs, is_named)
 
     def _shares(self, node: Node, place: int, axes: Sequence[_Along], rows: int) -> np.ndarray:
         """The busiest rank's part of a tensor. It is infinite where several axes share a dim of too few pieces."""
@@ -159,12 +169,13 @@ class Tables:
         return math.prod(self.along[axis].size for axis in axes)
 
     def _seconds(self, work: Work) -> Any:
-        """Of work whose fields are arrays. The host's time is hidden if the devices have more to do in a step."""
-        machine, whole = self.machine, self.graph.work
-        is_hidden = (
-            machine.asynchronous and machine.device_seconds(whole) > machine.host_seconds(whole) * self._mesh.size()
-        )
-        return machine.device_seconds(work) + (0 if is_hidden else machine.host_seconds(work))
+        """Of work whose fields are arrays."""
+        return self.machine.device_seconds(work) + (0 if self._hides_host else self.machine.host_seconds(work))
+
+    def _collective_seconds(self, kind: str, axes: Sequence[str], nbytes: float) -> float:
+        ranks = self._ranks(axes)
+        host = 0 if self._hides_host or ranks < 2 else self.machine.collective_overhead
+        return host + self.machine.link_seconds(kind, axes, ranks, nbytes)
 
     def _call_costs(self, node: Node, axes: Sequence[_Along], shares: np.ndarray) -> Costs:
         op, zero = node.op, np.zeros(len(shares))
@@ -214,8 +225,7 @@ class Tables:
         """Among how many ranks a parameter rests, its seconds to be gathered, scattered and summed, and its copies."""
 
         def seconds(kind: str, axes: Sequence[str], size: float) -> float:
-            ranks = self._ranks(axes)
-            fixed, total = (self.machine.collective_seconds(kind, axes, ranks, n) for n in (0, size - size / ranks))
+            fixed, total = (self._collective_seconds(kind, axes, n) for n in (0, size - size / self._ranks(axes)))
             return total - fixed * (1 - min(max(nbytes / _BUCKET, 0.25), 1))
 
         ranks = self._ranks(gathered)
@@ -229,12 +239,27 @@ def _can_be_said(axes: Sequence[_Along]) -> np.ndarray | bool:
 
     An axis can join or leave a dim for the price that it has alone only if no later axis stays on that dim.
     """
-    stays = [each.states[:, 0] == each.states[:, 1] for each in axes]
+    stays = [each.stays for each in axes]
     is_sayable = np.logical_and.reduce([each.is_sayable[:, 1] for each in axes])
     for (major, is_staying), (minor, is_also_staying) in itertools.combinations(zip(axes, stays), 2):
         is_shared = (minor.dims[:, :1] >= 0) & (major.dims == minor.dims[:, :1])
         is_sayable &= is_staying | ~is_also_staying | ~is_shared.any(1)
     return np.logical_and.reduce(stays) | is_sayable if axes else True
+
+
+def _is_upset(node: Node, axes: Sequence[_Along], rows: int) -> np.ndarray:
+    """Whether a call that gathers the smaller of two operands would gather the other, once other axes have shrunk that.
+
+    A strategy was found with all other axes whole, so such a row is not what the dispatcher would do.
+    """
+    upset, sizes = np.zeros(rows, bool), [form.nbytes for form in node.op.operands]
+    for each in (each for each in axes if len(axes) > 1 and node.op.work.flops and each.gathered.any()):
+        shrunk = math.prod(other.shares[:, : len(sizes)] for other in axes if other is not each) * np.array(sizes)
+        stays = (each.shares < 1) & (each.gathered == 0)
+        for small, large in itertools.permutations(range(len(sizes)), 2):
+            if sizes[small] <= sizes[large]:
+                upset |= (each.gathered[:, small] > 0) & stays[:, large] & (shrunk[:, large] < shrunk[:, small])
+    return upset
 
 
 def _nearest_in_size(node: Node) -> int:

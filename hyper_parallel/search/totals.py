@@ -12,7 +12,7 @@ from hyper_parallel.search.tables import NodeTable, Tables
 
 _LEAST_EXPOSED = 0.1  # of communication that runs beside computation, so that of two hidden plans the leaner wins
 _LARGEST = 12  # how many nodes are watched for the temporaries of the backward pass
-_IN_FLIGHT = 4  # a fully sharded block, the next one, and the gradients of two
+_IN_FLIGHT = 2  # a fully sharded block and the next one, and as many gradients
 
 
 Amount = tuple[NodeTable, np.ndarray]
@@ -181,7 +181,7 @@ class Totals:
             [form], costs, block = each.node.op.results, each.costs, self._graph.block_of(each.node.calls[0].owner)
             gathered = form.nbytes * costs.shares[:, 0] * (costs.resting < costs.shares[:, 0])
             units.setdefault(block if block < blocks else each.node, []).append(
-                (each, gathered * (_IN_FLIGHT if block < blocks else 1))
+                (each, gathered * (_IN_FLIGHT * (1 + form.needs_grad) if block < blocks else 1))
             )
             updates.append([(each, 2 * form.nbytes * form.needs_grad * costs.resting)])
         largest = sorted([*units.values(), *updates], key=lambda unit: -sum(amount.max() for _, amount in unit))
@@ -190,7 +190,4 @@ class Totals:
 
 def _entries(each: NodeTable) -> np.ndarray:
     """What a row adds to the length of a plan. An input's entry counts for little, since it spares others."""
-    first, last, role = each.table.columns[0], each.table.columns[-1], each.node.op.role
-    if role is Role.PIN:
-        return 1.0 * (first.states != last.states)
-    return (each.costs.shares[:, 0] < 1) * (0.01 if role is Role.INPUT else 1) + 0.1 * (each.full > 0)
+    return each.is_named * (0.01 if each.node.op.role is Role.INPUT else 1) + 0.1 * (each.full > 0)

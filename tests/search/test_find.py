@@ -4,7 +4,9 @@ import copy
 import dataclasses
 import functools
 import itertools
+import math
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.search import find
 from hyper_parallel.search.graph import Role
+from hyper_parallel.tensor import Why, share_values
 from tests.search.models import SLOW, cells, check_training, losses, mesh_of, mlp, transformer
 from tests.support.frameworks import F, floats, integers, ms, nn, to_numpy, torch
 from tests.support.processes import Ranks
@@ -94,6 +97,52 @@ def test_the_report_is_the_dry_run_of_the_plan_with_adamw(one_trial):
 def test_another_optimizer_needs_less(one_trial):
     found = hp.find_plan(*mlp(), {"x": 1}, optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1))
     assert found.report.memory.optimizer == 0 and "Everything is replicated" in str(found)
+
+
+def test_adafactor_keeps_only_its_statistics_and_leaves_other_values_unread(one_trial):
+    found = hp.find_plan(*mlp(), {"x": 1}, optimizer=torch.optim.Adafactor)
+    assert found.report.memory.optimizer == 2 * 4 * (40 + 10 + 1)
+
+    def build(mesh):
+        model = mlp()[0]
+        return model, torch.optim.Adafactor(model.parameters())
+
+    def step(model, optimizer):
+        (loss := mlp()[1](model)).backward()
+        optimizer.step()
+        loss.item()
+
+    with pytest.raises(hp.DataDependentError, match="item"):
+        hp.dry_run(build, step, {"x": 1})
+
+
+def test_a_penalty_on_the_gradient_of_an_input_is_a_loss(one_trial):
+    def step(model):
+        rows = torch.from_numpy(floats(60, 10)).requires_grad_()
+        return torch.autograd.grad(model(rows).sum(), rows, create_graph=True)[0].square().mean()
+
+    found = hp.find_plan(mlp()[0], step, {"x": 2}, machine=SLOW)
+    assert found.plan
+    check_training(lambda: (mlp()[0], step), found)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="gradients are off"):
+        hp.find_plan(*mlp(), {"x": 2})
+
+
+def test_the_tables_know_which_pins_move_and_hold_plain_data_parallelism():
+    search = find.Search(find.Subject(*mlp(400)), hp.DeviceMesh((2, 2), ("x", "y")), SLOW, 1)
+    space = search._space(None)
+    plain = space.data_parallel(math.inf, math.inf)
+    assert search.written(plain).plan == {":input": {"input": ("x+y", None)}}
+    for each in (each for each in plain.made if each.node.op.role is Role.PIN):
+        rows = (space.tables.strategies(each, row).values() for row in range(each.table.start, each.table.rows.stop))
+        assert each.is_named.tolist() == [any(len(set(one.layouts)) > 1 for one in row) for row in rows]
+
+
+def test_a_call_of_many_operands_has_strategies_in_proportion():
+    model = torch.nn.LSTM(4, 4, 3)
+    along = find.Subject(model, lambda model: model(torch.ones(1, 2, 4))[0].sum()).along(2)
+    node = max(along.of, key=lambda node: len(node.operands))
+    assert len(node.operands) > 12 and len(along.of[node]) < 8 * len(node.operands)
 
 
 def test_an_impossible_limit_names_the_least_that_does(one_trial):
@@ -303,6 +352,55 @@ def test_ranks_that_apply_different_plans_raise():
         found.apply(mlp()[0], mesh_of(found.mesh))
 
 
+def narrow(framework, count):
+    """Four layers, with three features and at most three rows, so that any split leaves one of four ranks empty."""
+    weights, rows = [floats(3, 3, seed=seed) for seed in range(4)], floats(count, 3, seed=9)
+    if framework == "mindspore":
+        layers = [nn.Dense(3, 3, ms.Tensor(each), has_bias=False, activation="tanh") for each in weights]
+        return nn.SequentialCell(layers), lambda model: model(ms.Tensor(rows)).square().mean()
+    layers = [torch.nn.Sequential(torch.nn.Linear(3, 3, bias=False), torch.nn.Tanh()) for _ in weights]
+    for (layer, _), weight in zip(layers, weights):
+        layer.weight.data = torch.from_numpy(weight)
+    return torch.nn.Sequential(*layers), lambda model: model(torch.from_numpy(rows)).square().mean()
+
+
+@RANKS.test
+def test_found_pipelines_and_empty_shards_accumulate_to_one_devices_losses():
+    """Each rank finds one of the plans alone. Only stages can share out a single row."""
+    cases = list(itertools.product(["torch", "mindspore"], [3, 1]))
+    machine = dataclasses.replace(SLOW, latency=0.01, flops=1e3)
+    with mock.patch.object(find, "_CALLS_TO_TRY", 0):
+        own = hp.find_plan(*narrow(*cases[hp.current_rank()]), {"x": 4}, machine=machine, micro_batches=6)
+    for case, text in zip(cases, share_values((0, 1, 2, 3), own.to_json(), Why("test", "plans"))):
+        found, expected = hp.FoundPlan.from_json(text), losses(*narrow(*case))
+        assert found.pipeline if case[1] == 1 else found.plan and not found.pipeline
+        for plan in [found] if found.pipeline else [found, dataclasses.replace(found, fully_shard="x")]:
+            model, step = narrow(*case)
+            plan.apply(model, mesh_of(plan.mesh))
+            np.testing.assert_allclose(accumulated(plan, model, step), expected, rtol=2e-5)
+
+
+def accumulated(found, model, step):
+    """As `losses`, with each step in three micro-batches of unequal weight."""
+    is_torch, totals = isinstance(model, torch.nn.Module), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.005) if is_torch else nn.SGD(model.trainable_params(), 0.005)
+    for _ in range(3):
+        result = found.accumulate(model, lambda weight: step(model) * weight, [0.5, 0.125, 0.375])
+        if is_torch:
+            optimizer.step()
+            optimizer.zero_grad()
+        else:
+            optimizer(result[1])
+        totals.append(to_numpy(result if is_torch else result[0]))
+    return totals
+
+
+class Cautious(torch.optim.SGD):
+    def step(self):
+        if self.param_groups[0]["params"][0].grad.isfinite().all():
+            super().step()
+
+
 def sharded():
     model, step = mlp()
     return hp.shard_module(model, mesh_of({"x": 2}), {}), step
@@ -325,7 +423,8 @@ def on_a_mesh():
         (lambda: (mlp()[0], lambda model: None), {}, "gave a NoneType"),
         (lambda: (mlp()[0], lambda _: mlp()[1](mlp()[0])), {}, "gave one that does not"),
         (lambda: (mlp()[0], lambda model: (loss := mlp()[1](model)).backward() or loss), {}, "has run a backward pass"),
-        (mlp, {"optimizer": torch.optim.Adafactor}, "Adafactor reads values"),
+        (mlp, {"optimizer": Cautious}, "Cautious reads values"),
+        (mlp, {"bandwidth": {"x": 25}}, "For 25 GB/s, write 25e9"),
         (lambda: (mlp()[0].requires_grad_(False), mlp()[1]), {}, "nothing to train"),
         (sharded, {}, "0.weight is distributed"),
         (on_a_mesh, {}, "give the model plain tensors"),

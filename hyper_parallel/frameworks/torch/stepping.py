@@ -30,8 +30,9 @@ def differentiate(loss_fn: Callable[[], Tensor], parameters: Sequence[Tensor]) -
 
 
 def with_gradients_on(loss_fn: Callable[[], Tensor], parameters: Sequence[Tensor]) -> None:
-    with torch.enable_grad():
-        loss_fn()
+    if not torch.is_grad_enabled():
+        raise RuntimeError("find_plan plans a training step, but gradients are off. Call it outside torch.no_grad().")
+    loss_fn()
     if any(parameter.grad is not None for parameter in parameters):
         raise TypeError(
             "step(model) has run a backward pass, which find_plan does itself. Let it just return the loss."
