@@ -14,8 +14,8 @@ from hyper_parallel.dispatch import Call, InferResult, Number, is_spec
 from hyper_parallel.layout import Layout, count
 from hyper_parallel.ops.rules import FactorOp, Label, Labels, Linearity, Signature, checked_dim, signature_of, trailing
 
-LEAST_POSTPONED = 1 << 16
-"""The elements of a weight from which computing its gradient apart is worth the time that this takes."""
+LEAST_POSTPONED = 1 << 25
+"""The multiplications in a weight's gradient from which computing it apart hides more time than that takes."""
 
 
 def contracted(inputs: Sequence[Labels], output: Labels, broadcast: Sequence[Label] = ()) -> Signature:
@@ -62,7 +62,7 @@ def _is_column_parallel(layer: Layer, call: Call, result: Layout) -> bool:
         or (bias is not None and bias.shape != result.sizes[-1:])
     ):
         return False
-    return count(result.splits[-1].axes) > 1 and math.prod(weight.shape) >= LEAST_POSTPONED
+    return count(result.splits[-1].axes) > 1 and math.prod((*x.shape[:-1], *weight.shape)) >= LEAST_POSTPONED
 
 
 class Product(Contraction):

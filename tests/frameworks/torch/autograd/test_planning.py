@@ -17,6 +17,7 @@ import hyper_parallel as hp
 from hyper_parallel.frameworks.torch.autograd import planning
 from hyper_parallel.layout import current_rank
 from hyper_parallel.tensor.gradients import borders, placement
+from hyper_parallel.tensor.gradients.roles import Product
 from tests.frameworks.torch.autograd.test_gradients import L, randn, whole
 from tests.support.overlap import at_small_scale, without_overlap
 from tests.support.processes import Ranks
@@ -120,6 +121,16 @@ def test_a_hook_that_writes_its_gradient_does_not_reach_a_postponed_product():
     spread = [hp.distribute_tensor(x, layout) for x, layout in zip(plain, layouts)]
     program(*plain), program(*spread)
     assert_close([whole(x.grad) for x in spread[1:]], [x.grad for x in plain[1:]])
+
+
+@pytest.mark.parametrize(("rows", "is_put_off"), [(511, False), (512, True)])
+def test_a_weights_gradient_is_put_off_only_if_that_hides_enough_work(rows, is_put_off):
+    x = hp.distribute_tensor(torch.ones(rows, 256), L("dp", None)).requires_grad_()
+    weight = hp.distribute_tensor(torch.ones(256, 256), L("tp", None)).requires_grad_()
+    result = F.linear(x, weight)
+    assert isinstance(getattr(result.shards[0].grad_fn, "label", None), Product) == is_put_off
+    result.sum().backward()
+    assert whole(weight.grad).eq(rows).all() and whole(x.grad).eq(256).all()
 
 
 def test_a_pass_with_nothing_distributed_is_not_planned(monkeypatch):
