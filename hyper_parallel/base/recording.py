@@ -1,8 +1,9 @@
 """How the layers below `capture` show a recording what they do. With none under way, that costs a test of one list."""
 
+import contextlib
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, cast
 
@@ -72,6 +73,16 @@ def primitive(function: Function) -> Function:
         return function(*args, **kwargs)
 
     return cast(Function, call)
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """A block that a replay need not repeat, such as one that tries a kernel on constants."""
+    token = listener.set(None)
+    try:
+        yield
+    finally:
+        listener.reset(token)
 
 
 def not_replayable(cause: str) -> None:

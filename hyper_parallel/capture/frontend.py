@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hyper_parallel.base import Array, Framework
-from hyper_parallel.base.recording import listener
+from hyper_parallel.base.recording import unrecorded
 from hyper_parallel.capture.tape import Tape
 from hyper_parallel.tensor import DTensor, Operand, is_copy
 
@@ -77,12 +77,8 @@ class Frontend(abc.ABC):
     @contextlib.contextmanager
     def deaf(self) -> Iterator[None]:
         """A block of which the recording hears nothing."""
-        token = listener.set(None)
-        try:
-            with self.unwatched():
-                yield
-        finally:
-            listener.reset(token)
+        with unrecorded(), self.unwatched():
+            yield
 
     def can_record(self) -> bool:
         """False under a transform of the framework's, where a compiled function just runs."""

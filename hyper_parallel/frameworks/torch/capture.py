@@ -53,6 +53,7 @@ class _Watcher(TorchFunctionMode):
         kind = kind_of(func, args, kwargs, is_distributed) if self._recorder.is_listening else None
         if kind is None:
             return func(*args, **kwargs)
+        types = [each for each in types if each is not torch.Tensor]  # which only functions written in Python list
         if kind is Kind.DISTRIBUTED and not (self._is_alone and all(issubclass(each, TorchDTensor) for each in types)):
             kind = Kind.CALL_OUT  # another mode or subclass must see the call
         return self._recorder.call(kind, func, args, kwargs, functools.partial(self._inside, func, types))

@@ -7,6 +7,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.base import is_array, tree
+from hyper_parallel.capture import CallOut
 from tests.support.compiling import rewriting
 from tests.support.frameworks import floats, integers, mint, ms, nn, ops
 
@@ -75,6 +76,14 @@ def test_a_cell_is_replayed_without_dispatch_and_differentiated_later(layout, mo
         patch.setattr("hyper_parallel.dispatch.executor.Executable.run", None)
         result = compiled(x)
     assert values(result) == expected
+
+
+def test_calls_whose_types_are_found_by_trial_are_replayed_with_no_dispatch(layout):
+    def step(x, y):
+        return x.sum(1), (x * y).mean(), x.astype(ms.float16), y.astype(ms.float32)
+
+    compiled = assert_replays(lambda: (step, ()), batches(layout))
+    assert not any(isinstance(node, CallOut) for node in compiled.cache.recordings[0].tape.nodes)
 
 
 def with_hp(model, loss):

@@ -310,6 +310,21 @@ def test_list_ops_are_replayed_with_no_dispatch():
     assert not any(isinstance(node, CallOut) for node in program.step.cache.recordings[0].tape.nodes)
 
 
+@pytest.mark.parametrize("rows", [None, "tp"])
+def test_functions_written_in_python_are_replayed_with_no_dispatch_beside_plain_tensors(rows):
+    def program(compile_):
+        table = spread(5, 4, layout=(rows, None)).requires_grad_()
+        program.step = compile_(lambda ids: functional.cross_entropy(functional.embedding(ids, table), ids % 4))
+        for _ in range(3):
+            loss = program.step(torch.randint(5, (3,)))
+            yield loss, torch.autograd.grad(loss, table)
+
+    assert compare(program).replayed == 2
+    assert not any(isinstance(node, CallOut) for node in program.step.cache.recordings[0].tape.nodes)
+    with pytest.raises(IndexError, match="out of range"):
+        program.step(torch.tensor([0, 5, 1]))
+
+
 def test_attention_round_a_ring(check):
     def program(compile_):
         step = compile_(lambda x: functional.scaled_dot_product_attention(x * 2, x, x.sin(), is_causal=True).exp())

@@ -1,11 +1,13 @@
 """Pointwise ops in MindSpore, by the names of their primitives."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.base import ArgumentError, DType, Kernel, tree
+from hyper_parallel.base.recording import under_way, unrecorded
 from hyper_parallel.dispatch import DistributedOp, call_cache, dispatch, first_shard
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
 from hyper_parallel.frameworks.mindspore.calls import Function
@@ -209,11 +211,12 @@ def _probe(x: Tensor) -> Tensor:
 
 @ADAPTERS.serve("Cast", "ToDtype", "ToDevice", "ToOther", "TypeAs")
 def _adapt_conversion(func: Kernel, x: Tensor, /, *args: Any, **kwargs: Any) -> Result:
-    probe = _probe(x)
-    wanted = func(probe, *map(_probe, args), **{name: _probe(value) for name, value in kwargs.items()})
-    if not isinstance(x, DTensor):
-        return wanted
-    if FRAMEWORK.shares_memory(wanted, probe):
-        return x
+    with unrecorded() if under_way and isinstance(x, DTensor) else contextlib.nullcontext():
+        probe = _probe(x)
+        wanted = func(probe, *map(_probe, args), **{name: _probe(value) for name, value in kwargs.items()})
+        if not isinstance(x, DTensor):
+            return wanted
+        if FRAMEWORK.shares_memory(wanted, probe):
+            return x
     device = None if wanted.device == probe.device else wanted.device  # in a dry run the probe alone has values
     return dispatch(pointwise.cast, _cast, (x, FRAMEWORK.dtype(wanted), device), {})

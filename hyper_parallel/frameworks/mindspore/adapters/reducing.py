@@ -7,6 +7,7 @@ import mindspore as ms
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel.base import BoundedCache, DType, dtype_named
+from hyper_parallel.base.recording import unrecorded
 from hyper_parallel.dispatch import DistributedOp, call_cache, first_shard
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
 from hyper_parallel.frameworks.mindspore import host, private
@@ -31,7 +32,7 @@ def result_types(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> list[D
     key = func, x.spec.dtype, x.spec.ndim, x.shards[0].device, repr((args, kwargs) if kwargs else args)
     types = _result_types.get(key)
     if types is None:
-        with private.no_grad():
+        with unrecorded(), private.no_grad():
             results = func(FRAMEWORK.full([1] * x.spec.ndim, 1, x.shards[0]), *args, **kwargs)
         types = _result_types.put(
             key, [DTYPES[y.dtype] for y in (results if isinstance(results, tuple) else [results])]
