@@ -57,7 +57,7 @@ class Axis(NamedTuple):
 
 def count(axes: Iterable[Axis]) -> int:
     """How many coordinates the axes span together."""
-    return math.prod(axis.size for axis in axes)
+    return math.prod([axis.size for axis in axes])
 
 
 def clash(axis: Axis, others: Iterable[Axis]) -> bool:

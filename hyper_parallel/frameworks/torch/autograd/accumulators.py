@@ -102,10 +102,11 @@ class Accumulator:
 
     def _strided_alike(self, grad: DTensor) -> DTensor:
         """Fused optimizers take a gradient to lie in memory as its parameter does, which may be transposed."""
-        shards = [ref() for ref in self.shards]
-        if all(shard is None or not shard.is_leaf or shard.is_contiguous() for shard in shards):
-            return grad
-        return wrap(grad.spec.xp, [torch.empty_like(x).copy_(g) for x, g in zip(shards, grad.shards)], grad.layout)
+        for ref in self.shards:
+            if (shard := ref()) is not None and not shard.is_contiguous() and shard.is_leaf:
+                copies = [torch.empty_like(each()).copy_(given) for each, given in zip(self.shards, grad.shards)]
+                return wrap(grad.spec.xp, copies, grad.layout)
+        return grad
 
 
 class _Outstanding:
@@ -221,28 +222,32 @@ def true_gradients(
 
     `equal` has, for each tensor, the axes along which these are known to be equal. They may be summed `in_place`.
     """
-    reached = [i for i, grads in enumerate(local) if any(grad is not None for grad in grads)]
     results: list[DTensor | None] = [None] * len(specs)
-    for i in [i for i in reached if all(grad is not None and grad.is_sparse for grad in local[i])]:
-        results[i] = sparse_sums.summed(specs[i].layout, list(map(sparse_sums.rows_of, local[i])))
-        reached.remove(i)
-    if reached:
-        items = [_item(local[i], specs[i], equal[i] if equal else (), in_place) for i in reached]
-        for i, shards in zip(reached, reduce_gradients(specs[0].xp, items)):
-            results[i] = _gradient(specs[i], shards)
+    items: dict[int, Item] = {}
+    for i, grads in enumerate(local):
+        are_sparse = [grad.is_sparse for grad in grads if grad is not None]
+        if sum(are_sparse) == len(grads):
+            results[i] = sparse_sums.summed(specs[i].layout, list(map(sparse_sums.rows_of, grads)))
+        elif are_sparse:
+            items[i] = _item(grads, specs[i], equal[i] if equal else (), in_place)
+    for i, shards in zip(items, reduce_gradients(specs[0].xp, list(items.values())) if items else ()):
+        results[i] = _gradient(specs[i], shards)
     return results
 
 
 def _item(grads: Sequence[Tensor | None], spec: TensorSpec, equal: Axes, in_place: bool) -> Item:
     """Autograd may leave a leaf with a view of a gradient that other leaves or nodes have too."""
-    filled = _filled(grads, spec.layout)
-    if not equal or any(grad is None for grad in grads):
-        return filled, spec.layout
-    return spared((filled, spec.layout), equal, in_place and all(map(private.has_own_memory, filled)))
+    given = [with_storage(grad) for grad in grads if grad is not None]
+    if len(given) < len(grads):
+        return _filled(grads, spec.layout), spec.layout
+    return spared((given, spec.layout), equal, bool(equal) and in_place and all(map(private.has_own_memory, given)))
 
 
 def _gradient(spec: TensorSpec, shards: list[Tensor]) -> DTensor:
-    return wrap(spec.xp, shards, spec.layout.with_pending(()))
+    if spec.layout.pending or spec.xp.dtype(shards[0]) != spec.dtype:
+        return wrap(spec.xp, shards, spec.layout.with_pending(()))
+    gradient: DTensor = spec.xp.wrap(shards, spec)
+    return gradient
 
 
 def _filled(grads: Sequence[Tensor | None], layout: Layout) -> list[Tensor]:

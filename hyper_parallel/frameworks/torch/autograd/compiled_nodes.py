@@ -1,6 +1,7 @@
 """The autograd node of a compiled graph, whose inside the library's readers see as if it had run eagerly."""
 
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -13,6 +14,9 @@ from hyper_parallel.frameworks.torch import private
 from hyper_parallel.tensor.gradients.graphs import Kind, Node
 from hyper_parallel.tensor.gradients.roles import Axes, CompiledMark, Mark
 from hyper_parallel.tensor.gradients.schedule import current_schedule
+
+has_compiled = threading.Event()
+"""Set once a compiled graph has run. Until then `edges_of` and `age_of` give only what PyTorch does."""
 
 
 class Inner:
@@ -97,6 +101,7 @@ class Compiled(Protocol):
 class _Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, graph: Compiled, line: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        has_compiled.set()
         outputs, saved = graph.forward(inputs, line)
         ctx.graph, ctx.line, ctx.inner = graph, line, None
         ctx.save_for_backward(*saved)

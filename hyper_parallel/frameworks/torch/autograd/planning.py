@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge, Node
 from hyper_parallel.base import Kernel
 from hyper_parallel.frameworks.torch import private
 from hyper_parallel.frameworks.torch.autograd import accumulators
-from hyper_parallel.frameworks.torch.autograd.compiled_nodes import Inner, age_of, edges_of, entered
+from hyper_parallel.frameworks.torch.autograd.compiled_nodes import Inner, age_of, edges_of, entered, has_compiled
 from hyper_parallel.frameworks.torch.autograd.graph import edge_of
 from hyper_parallel.layout import Layout, acting_rank
 from hyper_parallel.tensor.gradients import borders
@@ -29,6 +29,8 @@ _UNREPEATABLE_IF_COMPILED = re.compile("Upsample|Pad[123]|Unfold|Grid|MaxPool|Im
 _UNREPEATABLE_ON_DEVICE = re.compile(
     "Index|Put|Take|Gather|Scatter|Repeat|Conv|Attention|Rnn|Lstm|Gru|Pool|Upsample|Pad[123]|Grid|Bag|Ctc|Cum|Loss2"
 )
+
+_kernels: set[type] = set()  # the classes of the nodes met so far that are `Kind.KERNEL`. PyTorch has a fixed number
 
 
 class Request:
@@ -95,16 +97,17 @@ def _graph(
     inputs: Sequence[Tensor | GradientEdge],
     accumulates: bool,
 ) -> Graph:
-    return Graph(
+    graph = Graph(
         [
             (entered(*edge_of(root))[0], even_along_replicas(layout) if layout else None)
             for root, layout in zip(roots, layouts)
         ],
         {entered(*edge_of(each))[0] for each in inputs} or None,
         functools.partial(_meaning, accumulates),
-        age_of,
-        edges_of,
+        private.age_of,
+        kernels=_kernels,
     )
+    return graph._replace(age=age_of, edges=edges_of) if has_compiled.is_set() else graph
 
 
 def _planned(graph: Graph, layouts: Sequence[Layout | None], accumulates: bool) -> Schedule:
@@ -121,6 +124,8 @@ def _meaning(accumulates: bool, node: Node) -> Meaning:
     kind = _kind_of(node_class)
     if kind is Kind.OPAQUE:
         return getattr(node, "label", kind)
+    if kind is Kind.KERNEL:
+        _kernels.add(node_class)
     if kind is not None:
         return kind
     shard = node.variable
