@@ -51,6 +51,8 @@ def cached(
     def run(*args: Any, **kwargs: Any) -> Any:
         if unless() or observed.get() is not None:  # an outer call must see the dispatch
             return function(*args, **kwargs)
+        if kwargs and float in map(type, kwargs.values()):  # which is no setting
+            return function(*args, **kwargs)
         parts: list[Hashable] = [function, _settings_key(kwargs) if kwargs else None]
         for arg in args:
             kind = type(arg)

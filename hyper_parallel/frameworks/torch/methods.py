@@ -37,6 +37,7 @@ _CACHED = (  # functions and methods whose other arguments are settings
     *("sum", "mean", "softmax", "log_softmax", "index_select"),
 )
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "matmul", "add_", "sub_", "mul_", *NONLINEAR_OPS)
+_FACTORS = {"add_": "alpha", "sub_": "alpha", "addcmul_": "value", "addcdiv_": "value"}  # as optimizers pass them
 
 
 def add_direct_methods() -> None:
@@ -70,10 +71,13 @@ def _equality(native: Kernel) -> Kernel:
 
 def _direct(native: Kernel, key: Kernel, kinds: set[type]) -> Kernel:
     """Other kinds of arguments are left to PyTorch's parser, for its checks."""
-    call, takes = ADAPTERS.call, kinds.issuperset
+    call, takes, factor = ADAPTERS.call, kinds.issuperset, _FACTORS.get(native.__name__)
+
+    def is_factor(kwargs: dict[str, Any]) -> bool:
+        return len(kwargs) == 1 and type(kwargs.get(factor or "")) is float
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or is_mode_active() or not takes(map(type, args)):
+        if (kwargs and not is_factor(kwargs)) or is_mode_active() or not takes(map(type, args)):
             return native(*args, **kwargs)
         return call(key, key, args, kwargs)
 
