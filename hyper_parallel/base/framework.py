@@ -193,6 +193,10 @@ class Framework(abc.ABC):
         """``x / divisor`` in the type of `x`."""
         return x / divisor
 
+    def multiply(self, x: Array, factor: int) -> Array:
+        """``x * factor`` in the type of `x`."""
+        return x * factor
+
     # Rows by position, for routing. Positions are flat int64 and in range, and there may be none.
 
     @abc.abstractmethod

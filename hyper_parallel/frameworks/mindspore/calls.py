@@ -39,6 +39,10 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.native(*args, **kwargs)
 
+    def as_given(self, *args: Any) -> Any:
+        """The call, for a caller that knows which arguments are written, and that none of those is a view."""
+        return self(*args)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -58,7 +62,10 @@ class WritingFunction(LegacyFunction):
     __slots__ = ()
 
     def __call__(self, *args: Any, **_: Any) -> Any:
-        return super().__call__(*map(host.without_view, args))
+        return self.as_given(*map(host.without_view, args))
+
+    def as_given(self, *args: Any) -> Any:
+        return super().__call__(*args)
 
 
 same_on_all_ranks: ContextVar[Callable[[str, Any], None] | None] = ContextVar("same_on_all_ranks", default=None)

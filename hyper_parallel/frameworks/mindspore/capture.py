@@ -18,7 +18,7 @@ from mindspore.experimental import optim
 
 from hyper_parallel.base import Array, Kernel
 from hyper_parallel.base.callers import InheritedVar
-from hyper_parallel.base.recording import Kind, listener, not_replayable, recorded, under_way
+from hyper_parallel.base.recording import Kind, listener, not_replayable, recorded, under_way, unrecorded
 from hyper_parallel.base.tree import Tree
 from hyper_parallel.capture import Frontend, Mode, Recorder
 from hyper_parallel.capture.state import add_constant_types, is_library
@@ -78,7 +78,7 @@ def _op(name: str, function: Kernel, args: Sequence[Any], kwargs: dict[str, Any]
     if recorder is None:
         return function(*args, **kwargs)
     if name in UNRECORDED:
-        with _setting(listener, None):
+        with unrecorded():
             return function(*args, **kwargs)
     return recorder.call(kind_of(name, function, args, kwargs), function, args, kwargs)
 
@@ -245,7 +245,7 @@ class MindSporeFrontend(Frontend):
         return contextlib.nullcontext()
 
     def describe_plain(self, x: Array) -> Hashable:
-        return x.shape, x.dtype, x.device, private.has_gradient(x), x.has_init or x.is_contiguous() or tuple(x.stride())
+        return private.description_of(x)
 
     def stand_in(self, description: Any) -> Array:
         shape, dtype, *_ = description
@@ -265,7 +265,7 @@ class MindSporeFrontend(Frontend):
         return MODULES.saving_hooks
 
     def can_record(self) -> bool:
-        return bool(ms.get_context("mode") == ms.PYNATIVE_MODE)
+        return private.is_in_pynative_mode()
 
 
 for _seam in _CALLING_BACK:

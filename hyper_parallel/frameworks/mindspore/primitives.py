@@ -106,7 +106,8 @@ class MindSporePrimitives(Framework):
         return host.from_bits(np.zeros(shape, host.bits_type(like.dtype)), like)
 
     def from_numpy(self, array: np.ndarray, like: Array | None = None, dtype: DType | None = None) -> Array:
-        array = np.require(array, requirements=["C", "W", "E"])
+        if type(array) is not np.ndarray or not array.flags.carray:
+            array = np.require(array, requirements=["C", "W", "E"])
         x = Tensor.from_numpy(array if dtype is None else array.view(host.value_type(NATIVE_DTYPES[dtype])))
         return x if like is None else _on(like.device, x)
 
@@ -219,6 +220,8 @@ class MindSporePrimitives(Framework):
     def keep(self, mask: Array | bool, x: Array, fill: complex) -> Array:
         if not x.size:
             return self.empty_result(x.shape, x)
+        if mask is False and _is_buffer(x):
+            return self.full(x.shape, fill, x)
         chosen = self.from_numpy(np.array(mask), x) if isinstance(mask, bool) else mask
         return via_float32(lambda values: mint.where(chosen, values, self.full((), fill, values)), x)
 
@@ -246,10 +249,18 @@ class MindSporePrimitives(Framework):
         return ops.cast(self.keep(total != 0, self.keep(total != 0, total, 1) ** (1 / order), 0), x.dtype)
 
     def divide(self, x: Array, divisor: int) -> Array:
+        return self._scaled(x, divisor, operator.truediv, lambda: ops.div(x, self.full((), divisor, x)))
+
+    def multiply(self, x: Array, factor: int) -> Array:
+        return self._scaled(x, factor, operator.mul, lambda: x * factor)
+
+    def _scaled(self, x: Array, number: int, with_numpy: Kernel, with_kernel: Callable[[], Array]) -> Array:
+        """A CPU kernel with two operands takes several times as long to set up as NumPy takes for a small tensor."""
         if x.dtype in (ms.float32, ms.float64) and _is_buffer(x):
             values = self.to_numpy(x)
-            return Tensor.from_numpy(np.asarray(values / values.dtype.type(divisor), order="C"))
-        return ops.div(x, self.full((), divisor, x)) if x.size else self.empty_result(x.shape, x)
+            with np.errstate(over="ignore"):
+                return Tensor.from_numpy(np.asarray(with_numpy(values, values.dtype.type(number)), order="C"))
+        return with_kernel() if x.size else self.empty_result(x.shape, x)
 
     def take_rows(self, x: Array, positions: Array) -> Array:
         if private.is_tracked(x):

@@ -102,6 +102,11 @@ def version(x: Array) -> int:
     return int(x._version)
 
 
+def is_in_pynative_mode() -> bool:
+    """What `ms.get_context` tells, in a fraction of its time."""
+    return bool(MSContext.get_instance().get_param(_c_expression.ms_ctx_param.mode) == ms.PYNATIVE_MODE)
+
+
 def current_device() -> str:
     return str(DeviceManagerConf.get_instance().get_device_target())
 
@@ -213,16 +218,37 @@ def kernel_node(inputs: list[Array], outputs: list[Array], saved: list[Array], b
     return list(results) if isinstance(results, tuple) else [results]
 
 
-class GraphNode:
-    """A node of the autograd graph. MindSpore makes a new object each time that it shows one, so these compare ids."""
+class GraphNode(int):
+    """A node of the autograd graph. MindSpore makes a new object each time that it shows one, so this is its id."""
 
-    def __init__(self, native: _NativeNode) -> None:
-        self._native, self._id = native, native._unique_id()
-        self.backward = native.run_backward if isinstance(native, _Node) else None  # as given to `autograd_node`
-        self.name: str = native.name()
-        self.leaf_name = self.name if native.is_leaf() else None
-        self.label = getattr(native, "label", None) if isinstance(native, _Node) else None
-        self.is_users = isinstance(native, _Function) and not isinstance(native, (_Node, _KernelNode))
+    _native: _NativeNode
+
+    @classmethod
+    def of(cls, native: _NativeNode) -> "GraphNode":
+        node = cls(native._unique_id())
+        node._native = native
+        return node
+
+    @property
+    def backward(self) -> ArraysFunction | None:
+        """As given to `autograd_node`."""
+        return self._native.run_backward if isinstance(self._native, _Node) else None
+
+    @property
+    def label(self) -> Any:
+        return getattr(self._native, "label", None) if isinstance(self._native, _Node) else None
+
+    @property
+    def name(self) -> str:
+        return str(self._native.name())
+
+    @property
+    def leaf_name(self) -> str | None:
+        return self.name if self._native.is_leaf() else None
+
+    @property
+    def is_users(self) -> bool:
+        return isinstance(self._native, _Function) and not isinstance(self._native, (_Node, _KernelNode))
 
     def age(self) -> int:
         """The engine runs the node with the greatest first."""
@@ -231,21 +257,15 @@ class GraphNode:
     @property
     def next_functions(self) -> list[tuple["GraphNode | None", int]]:
         try:
-            return [(node and GraphNode(node), output) for node, output in self._native.next_functions]
+            return [(node and GraphNode.of(node), output) for node, output in self._native.next_functions]
         except RuntimeError as error:
             raise UnreadableGraph from error
-
-    def __hash__(self) -> int:
-        return hash(self._id)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, GraphNode) and self._id == other._id
 
 
 def edges_of(tensors: Iterable[Array]) -> list[tuple[GraphNode, int]]:
     """Where the gradients of those plain tensors flow in that autograd is recording."""
     try:
-        return [(GraphNode(node), x._output_index) for x in tensors if is_tracked(x) and (node := x._grad_node)]
+        return [(GraphNode.of(node), x._output_index) for x in tensors if is_tracked(x) and (node := x._grad_node)]
     except RuntimeError as error:
         raise UnreadableGraph from error
 
@@ -587,9 +607,10 @@ def blank_cell(kind: type[nn.Cell]) -> nn.Cell:
     return cell
 
 
-def has_gradient(x: Array) -> bool:
-    """Whether autograd follows `x` when it records."""
-    return bool(x._requires_grad)
+def description_of(x: Array) -> tuple[Any, ...]:
+    """Its shape, type and device, whether autograd follows it when it records, and any unusual strides."""
+    strides = x.init is not None or _NativeTensor.is_contiguous(x) or tuple(x.stride())
+    return x._shape, x._dtype, x.device, x._requires_grad, strides
 
 
 CUSTOM_APPLY = _Function, "intercepted_apply"

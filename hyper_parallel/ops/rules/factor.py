@@ -190,6 +190,7 @@ def _splits_for(labels: Sequence[Label], tensor: TensorSpec, splits: dict[Label,
 def _counting_once(xp: Framework, kernel: Kernel, places: dict[tuple[int, int], Even]) -> Kernel:
     """`kernel` with addends that only the first rank along some axes counts."""
     firsts = {place for place, role in places.items() if not role.mesh.part(role.axes)}
+    holders = {arg for arg, _ in places}
 
     def own_term(value: Any, place: tuple[int, int]) -> Any:
         if is_tensor(value):
@@ -198,7 +199,10 @@ def _counting_once(xp: Framework, kernel: Kernel, places: dict[tuple[int, int], 
 
     def run(*args: Any, **kwargs: Any) -> Any:
         changed = list(args)
-        for arg in {arg for arg, _ in places}:
+        for arg in holders:
+            if is_operand(args[arg]):
+                changed[arg] = own_term(args[arg], (arg, 0))
+                continue
             terms = tree.leaves(args[arg], is_operand)
             terms = [own_term(term, (arg, i)) if (arg, i) in places else term for i, term in enumerate(terms)]
             changed[arg] = tree.replace_leaves(args[arg], terms, is_operand)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from hyper_parallel.base import Array, Framework, LayoutError
+from hyper_parallel.base import Array, Framework, LayoutError, framework_of
 from hyper_parallel.layout import Axis, Layout, Split, count
 from hyper_parallel.plan.planner import Plan, plan_move
 from hyper_parallel.tensor.communicate import hosted
@@ -111,7 +111,7 @@ def spared(item: Item, equal: Axes, in_place: bool = False) -> Item:
     grads, layout = item
     if not equal:
         return item
-    return multiplied(grads, count(equal), in_place), _also_pending(layout, equal)
+    return multiplied(framework_of(grads[0]), grads, count(equal), in_place), _also_pending(layout, equal)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,7 +5,6 @@ sum, and that of a pending sum is replicated. The backward of a move is then jus
 """
 
 import functools
-import math
 
 from hyper_parallel.base import Array, ArraysFunction, Framework, LayoutError
 from hyper_parallel.base.recording import primitive
@@ -67,7 +66,8 @@ def _tracked_move(xp: Framework, shards: list[Array], plan: Plan, why: Why, forw
 
     def backward(grads: list[Array]) -> list[Array]:
         equal = current_schedule.get().axes(mark)
-        return move_gradients(xp, multiplied(grads, count(equal)), role.plan(equal), why.backward(), mark)
+        grads, rest = multiplied(xp, grads, count(equal)), role.plan(equal)
+        return grads if equal and not rest.steps else move_gradients(xp, grads, rest, why.backward(), mark)
 
     shards = xp.differentiable(forward, traced_from_here(backward), shards)
     if plan.source.mesh == plan.target.mesh:
@@ -87,11 +87,11 @@ def move_gradients(xp: Framework, grads: list[Array], plan: Plan, why: Why, mark
     return moved
 
 
-def multiplied(grads: list[Array], factor: int, in_place: bool = False) -> list[Array]:
+def multiplied(xp: Framework, grads: list[Array], factor: int, in_place: bool = False) -> list[Array]:
     """The sums of `factor` terms like each of these."""
     if factor == 1:
         return grads
-    return [grad.mul_(factor) if in_place else grad * factor if math.prod(grad.shape) else grad for grad in grads]
+    return [grad.mul_(factor) if in_place else xp.multiply(grad, factor) for grad in grads]
 
 
 def start_move(xp: Framework, shards: list[Array], plan: Plan, why: Why) -> Handle[list[Array]]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, mint, ops
 
@@ -20,10 +21,14 @@ from hyper_parallel.ops.shaping import views
 
 ADAPTERS.local(contractions.linear)(ops.dense)
 
+_MATRIX_PRODUCT = ops.MatMul()
+
 
 @ADAPTERS.local(contractions.matmul)
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """MindSpore's gradients go wrong for a batch with a vector, one row or a contracted size of 1, as shards have."""
+    if a.ndim == b.ndim == 2 and a.dtype == b.dtype == ms.float32 and a.size and b.size and host.uses_cpu_kernels(a):
+        return _MATRIX_PRODUCT(a, b)  # the backward of `matmul` would copy both operands to transpose them
     if b.ndim == 2:
         if a.ndim > 2 and a.size == a.shape[-1] > 0:
             return a.reshape(1, -1).matmul(b).reshape((*a.shape[:-1], b.shape[1]))

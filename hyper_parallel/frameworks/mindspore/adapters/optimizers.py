@@ -48,7 +48,11 @@ def _adapt_update(func: Function, *args: Any) -> Result:
     written, gradient, returns_state = _KERNELS[func.name]
 
     def kernel(*local: Any) -> None:
-        func(*(_dense(x) if i == gradient else _with_dims(x) if i in written else x for i, x in enumerate(local)))
+        prepared = list(local)
+        prepared[gradient] = _dense(local[gradient])
+        for place in written:
+            prepared[place] = _with_dims(host.without_view(local[place]))
+        func.as_given(*prepared)
 
     with _unrecorded():
         optimizer_update.apply(func.name, kernel, args, written, gradient)
@@ -61,9 +65,11 @@ def _unrecorded() -> contextlib.AbstractContextManager[object]:
 
 
 def _dense(gradient: Tensor) -> Tensor:
-    """These kernels refuse views, and a reduced gradient is a view of its bucket. This seldom needs a copy."""
+    """These kernels refuse part of a storage, as a reduced gradient is of its bucket. This seldom needs a copy."""
     if not host.on_host(gradient):
         return gradient.contiguous()
+    if gradient.ndim and host.fills_storage(gradient):
+        return gradient
     return host.from_bits(np.ascontiguousarray(host.memory_of(gradient)), gradient)
 
 

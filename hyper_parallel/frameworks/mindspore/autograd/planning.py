@@ -6,8 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-import mindspore as ms
-
 from hyper_parallel.base import Array
 from hyper_parallel.frameworks.mindspore import private
 from hyper_parallel.frameworks.mindspore.primitives import is_crossing
@@ -71,7 +69,7 @@ class Pass:
             for node, position, shard in asked
             if (spec := self._specs[position]) and times[node] == 1 and node.leaf_name is not None
         }
-        on_host = ms.get_context("device_target") == "CPU"
+        on_host = private.current_device() == "CPU"
         return Graph(roots, times, lambda node: leaves.get(node) or _meaning(node, on_host), GraphNode.age)
 
     def _arrive(self, shard: Array, grad: Array | None) -> None:
