@@ -58,7 +58,7 @@ def compared(
 
     rate = needed / (BUSY * np.median(race(alone, 3, 1, warm_up=0)["computation alone"]))
     link.throttle(rate)
-    timings = race(steps | alone, 7, 1, warm_up=0)
+    timings = race(steps | alone, 20, 1, warm_up=0)
     for engine, bound in zip(ENGINES, (target, None)):
         name = f"ours on {engine}"
         shown = {each: timings[each] for each in (*alone, rival, name)}
