@@ -9,7 +9,8 @@ from hyper_parallel.base import BoundedCache, Kernel, tree
 from hyper_parallel.base.recording import Kind, listener, under_way
 from hyper_parallel.dispatch.choice import Invocation, Layouts, Offer, choose, common_mesh
 from hyper_parallel.dispatch.describe import describe, first_shard, is_tensor
-from hyper_parallel.dispatch.executor import Args, Decision, Executable, Kwargs, members, operand_numbers, plain_spec
+from hyper_parallel.dispatch.executor import Args, Decision, Executable, Kwargs, operand_numbers, plain_spec
+from hyper_parallel.dispatch.inferred import for_outsider
 from hyper_parallel.dispatch.keys import CACHE_VALUE_KEYS
 from hyper_parallel.dispatch.registry import library_ops
 from hyper_parallel.dispatch.staged import Staged, moves_on
@@ -93,7 +94,8 @@ def _compiled(op: "DistributedOp", func: Kernel, args: Args, kwargs: Kwargs, wri
     kept = [number for number in operand_numbers(args, writes) if not moves_on(operands[number])]
     stage = common_mesh(_specs(op.op_name, operands), kept)
     if not isinstance(stage, Stage):
-        return Executable(_decide(op, func, args, kwargs, writes), args, kwargs)
+        decision = _decide(op, func, args, kwargs, writes)
+        return Executable(decision if hosted(stage) else for_outsider(decision, args, kwargs), args, kwargs)
     decide, again = (functools.partial(each, op, func, writes=writes) for each in (_decide, dispatch))
     return cast(Executable, Staged(op.op_name, stage, writes, decide, again, (args, kwargs)))
 
@@ -112,7 +114,7 @@ def _decide(op: "DistributedOp", func: Kernel, args: Args, kwargs: Kwargs, write
 
     choice = choose(op, specs, describer, operand_numbers(args, writes), offered)
     verdict, mesh, why = choice.verdict, choice.layouts[0].mesh, Why(op.op_name, choice.reason)
-    ranks, kernels = members(op.op_name, mesh), []
+    ranks, kernels = hosted(mesh) or mesh.rank_list[:1], []
     for rank in ranks if verdict.outputs is not None else ():
         with acting_as(rank):
             kernels.append(op.get_expand_impl(func, verdict.result, verdict.cache_values) or func)
@@ -190,7 +192,7 @@ def _describer(
 
     def described(layouts: Layouts) -> Any:
         mesh = layouts[0].mesh
-        rank = ((hosted(mesh) or mesh.rank_list) if isinstance(mesh, Stage) else members(op.op_name, mesh))[0]
+        rank = (hosted(mesh) or mesh.rank_list)[0]
         stand_ins = [_stand_in(*each, rank) for each in zip(operands, specs, layouts)]
         with acting_as(rank):
             return op.preprocess(*tree.replace_leaves((tuple(args), kwargs), stand_ins, is_tensor))[2]

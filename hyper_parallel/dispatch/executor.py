@@ -14,7 +14,7 @@ from hyper_parallel.base.recording import listener, under_way
 from hyper_parallel.dispatch.describe import is_tensor
 from hyper_parallel.dispatch.results import Fit, Results
 from hyper_parallel.dispatch.write import after_write, assign, before_write
-from hyper_parallel.layout import DeviceMesh, Layout, Stage, acting_as, count
+from hyper_parallel.layout import DeviceMesh, Layout, acting_as, count
 from hyper_parallel.tensor import (
     DTensor,
     Operand,
@@ -253,12 +253,12 @@ def members(name: str, mesh: DeviceMesh) -> tuple[int, ...]:
 
 
 def is_elsewhere(mesh: DeviceMesh) -> bool:
-    """Whether `mesh` is a stage of a pipeline that this process is not running."""
-    return type(mesh) is Stage and not hosted(mesh)
+    """Whether this process only infers the results of ops on `mesh`, as it does for another stage of a pipeline."""
+    return not hosted(mesh)
 
 
 def result_elsewhere(operands: Sequence[DTensor], layout: Layout, like: Array | None = None) -> DTensor:
-    """The placeholder for what another stage computes from `operands`, by default in the type of the first."""
+    """The placeholder for what other ranks compute from `operands`, by default in the type of the first."""
     xp, shards = operands[0].spec.xp, [x.shards[0] for x in operands]
     return wrap(xp, [placeholder(xp, shards[0] if like is None else like, shards)], layout)
 

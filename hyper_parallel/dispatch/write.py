@@ -1,7 +1,7 @@
 """Overwrites a tensor, distributed or plain, and tells its aliases."""
 
 from hyper_parallel.base import ArgumentError
-from hyper_parallel.layout import Layout, Stage, norm_order
+from hyper_parallel.layout import Layout, norm_order
 from hyper_parallel.tensor import DTensor, Operand, Why, hosted, moved, replicated, settled, whole
 from hyper_parallel.tensor.stages import running, write_placeholder
 
@@ -47,7 +47,7 @@ def assign(destination: Operand, value: Operand, op: str) -> Operand:
     layout = spec.layout if value.spec.layout == spec.layout else writable_layout(spec.layout)
     before_write(destination)
     shards = moved(value, layout, why).shards
-    if isinstance(layout.mesh, Stage) and not hosted(layout.mesh):
+    if not hosted(layout.mesh):
         write_placeholder(spec.xp, destination.shards[0], shards[:1])
     else:
         for shard, new in zip(destination.shards, shards):

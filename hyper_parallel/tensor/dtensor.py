@@ -304,6 +304,10 @@ def replicated_shards(xp: Framework, value: Array, layout: Layout, op: str, chec
             raise beside_the_pipeline(op)
         if not hosted(stage):
             return [placeholder(xp, value, [value])]
+    elif not transport.hosted(layout.mesh):
+        if xp.needs_grad(value):
+            raise outside_mesh(op, layout.mesh, "a plain operand needs a gradient that only members would get")
+        return [placeholder(xp, value)]
     if checked:
         note_plain(layout.mesh, [value], op)
     if not xp.needs_grad(value):
@@ -311,8 +315,9 @@ def replicated_shards(xp: Framework, value: Array, layout: Layout, op: str, chec
     return borders.enter(xp, [value], layout, layout.mesh.axes, Why(op, "a plain tensor counts as replicated"))
 
 
-def outside_mesh(op: str, mesh: DeviceMesh) -> LayoutError:
+def outside_mesh(op: str, mesh: DeviceMesh, cause: str = "") -> LayoutError:
+    cause = cause and f", and {cause}"
     return LayoutError(
-        f"Rank {current_rank()} called {op} on a tensor of {mesh}, of which it is no member. Call it only where "
+        f"Rank {current_rank()} called {op} on a tensor of {mesh}, of which it is no member{cause}. Call it only where "
         "`rank in mesh`, or first redistribute the tensor to a mesh with this rank."
     )

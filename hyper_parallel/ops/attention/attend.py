@@ -8,7 +8,7 @@ import numpy as np
 
 from hyper_parallel.base import Array, tree
 from hyper_parallel.dispatch import common_mesh, dtype_of, is_tensor
-from hyper_parallel.dispatch.executor import is_elsewhere, members, result_elsewhere
+from hyper_parallel.dispatch.executor import is_elsewhere, result_elsewhere
 from hyper_parallel.layout import DeviceMesh, Layout, Split, Stage, count
 from hyper_parallel.ops.attention.blocks import Noise
 from hyper_parallel.ops.attention.circulation import Circulation
@@ -113,7 +113,6 @@ def on_one_mesh(name: str, operands: Sequence[Operand]) -> list[DTensor]:
     mesh = common_mesh([x.spec for x in operands if isinstance(x, DTensor)])
     if not isinstance(mesh, Stage):
         mesh = next(x.device_mesh for x in operands if isinstance(x, DTensor))
-        members(name, mesh)
     return [placed_on(mesh, x, name) for x in operands]
 
 

@@ -101,11 +101,14 @@ class _ListCall:
         """The arguments for these members alone."""
         return tuple([arg[number] for number in numbers] if i in self.lists else arg for i, arg in enumerate(self.args))
 
-    def _value(self, x: Any) -> Any:
-        """A step counter, a learning rate or the like, as one plain tensor for all ranks."""
+    def _value(self, x: Any, mesh: DeviceMesh | None) -> Any:
+        """A step counter, a learning rate or the like, as one plain tensor for all ranks of `mesh`."""
         if not isinstance(x, DTensor):
             return x
-        is_elsewhere = x.layout.pending or x.layout.sharded_axes or isinstance(x.device_mesh, Stage)
+        is_staged, is_hosted = isinstance(x.device_mesh, Stage), hosted(x.device_mesh)
+        if not (is_staged or is_hosted or mesh is None or hosted(mesh)):
+            return x.spec.xp.full(x.spec.shape, 1, x.shards[0])  # it meets only placeholders
+        is_elsewhere = x.layout.pending or x.layout.sharded_axes or is_staged or not is_hosted
         return whole(x, self.why) if is_elsewhere else x.shards[0]
 
     def _run_together(self, mesh: DeviceMesh | None, layouts: dict[int, Layout]) -> Sequence[Operand] | None:
@@ -116,12 +119,12 @@ class _ListCall:
                 fitting = [
                     layout if layout and _shape(x) == layout.sizes else None for x, layout in zip(arg, layouts.values())
                 ]
-                args.append([x if layout else self._value(x) for x, layout in zip(arg, fitting)])
+                args.append([x if layout else self._value(x, mesh) for x, layout in zip(arg, fitting)])
                 inputs += fitting
             else:
-                args.append(self._value(arg))
+                args.append(self._value(arg, mesh))
                 inputs += [None] * is_tensor(arg)
-        kwargs = {name: self._value(value) for name, value in self.kwargs.items()}
+        kwargs = {name: self._value(value, mesh) for name, value in self.kwargs.items()}
         if mesh is None:
             return self.func(*args, **kwargs)
         if self.op.has_equal_scalars:

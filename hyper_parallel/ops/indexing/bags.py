@@ -12,7 +12,7 @@ from hyper_parallel.dispatch.executor import is_elsewhere
 from hyper_parallel.launch.world import current_transport
 from hyper_parallel.layout import DeviceMesh, Layout, Split, Stage, first_clash
 from hyper_parallel.ops.indexing.lookup import global_bounds, localise, never_empty, only_owned
-from hyper_parallel.tensor import DTensor, Operand, Why, hosted, is_dtensor, moved, replicated, wrap
+from hyper_parallel.tensor import DTensor, Operand, Why, hosted, is_dtensor, moved, outside_mesh, replicated, wrap
 from hyper_parallel.tensor.moves.crossing import announce
 from hyper_parallel.tensor.routing import OutOfRange, PooledRoute, Route, beside, is_known, route_bags, routing_bytes
 from hyper_parallel.tensor.stages import is_seen_by_all
@@ -190,6 +190,8 @@ def _first_split(x: Operand, mesh: DeviceMesh) -> Split:
 def _at_offsets(offsets: DTensor, entries: int) -> Split | None:
     """The split of so many ids that gives each rank those of its bags. Without values, bags are taken to be alike."""
     mesh = offsets.device_mesh
+    if is_elsewhere(mesh) and not isinstance(mesh, Stage):
+        raise outside_mesh(_NAME, mesh, "the offsets decide how the ids are split")
     sizes = _sizes_at(offsets, entries)
     if isinstance(mesh, Stage) and is_seen_by_all(mesh) and current_transport().has_peers:
         sizes = announce(mesh, sizes, Why(_NAME, "other stages learn where bags start", asked=True))

@@ -22,7 +22,8 @@ def frequencies(table: Operand, ids: Operand) -> DTensor:
     like = xp.from_numpy(np.empty(0, np.int32), first_shard(table))
 
     def filled(layout: Layout, value: int) -> DTensor:
-        return wrap(xp, [xp.full(layout.local_shape(rank), value, like) for rank in hosted(layout.mesh)], layout)
+        shards = [xp.full(layout.local_shape(rank), value, like) for rank in hosted(layout.mesh)]
+        return wrap(xp, shards or [xp.empty((0,), like)], layout)
 
     zeros, ones = filled(Layout.of(rows.mesh, rows.splits[:1]), 0), filled(ids.layout.with_pending(()), 1)
     counts = run_phases(_NAME, dispatch, scatter.index_put, xp.local.index_put, (zeros, (ids,), ones, True), {}, (0,))

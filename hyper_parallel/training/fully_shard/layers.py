@@ -144,13 +144,13 @@ def _refuse_empty_shards(module: Module, inputs: Tree) -> None:
 
 
 def _is_elsewhere(wanted: Wanted) -> bool:
-    """Whether a parameter lies on a stage of a pipeline that this process is not running."""
+    """Whether a parameter lies on other ranks only, as on another stage of a pipeline."""
     return is_elsewhere(wanted[0].tensor.spec.layout.mesh)
 
 
 @contextlib.contextmanager
 def _gathered_elsewhere(modules: Modules, wanted: list[Wanted]) -> Iterator[None]:
-    """A block in which parameters of other stages have the specs that they have there, so that ops infer the same."""
+    """A block in which parameters of other ranks have the specs that they have there, so that ops infer the same."""
     with contextlib.ExitStack() as stack:
         for slot, axes, types in wanted:
             x, xp = slot.tensor, slot.tensor.spec.xp
