@@ -75,6 +75,7 @@ class Framework(abc.ABC):
 
     name: str
     accepts_empty = True  # whether kernels can be trusted with tensors that have no elements
+    unlinks_views = False  # whether autograd may lose track of views when their memory is written
     wrapping_lookups: frozenset[str] = frozenset()  # the gather ops that count negative indices from the end
     on_unused_output: Callable[[list[int]], None] | None = None  # how hp.verify sees ranks' graphs differ
 
@@ -84,6 +85,12 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def wrap(self, shards: list[Array], spec: Any) -> Any:
         """The framework's DTensor with these hosted shards and this `TensorSpec`."""
+
+    def before_write(self, tensor: Any) -> None:  # noqa: B027
+        """Where a framework that `unlinks_views` makes up for it, for a DTensor that may have had some."""
+
+    def after_write(self, tensor: Any) -> None:  # noqa: B027
+        """The same, once the shards are written."""
 
     @abc.abstractmethod
     def function_named(self, name: str) -> Kernel | None:

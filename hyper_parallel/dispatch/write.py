@@ -8,14 +8,18 @@ from hyper_parallel.tensor.stages import running, write_placeholder
 
 def before_write(tensor: DTensor) -> None:
     """Call before changing a tensor's shards in place."""
-    if tensor._storage is not None:
-        tensor._storage.before_write(tensor)
+    if (storage := tensor._storage) is not None:
+        storage.before_write(tensor)
+        if storage.members:
+            tensor.spec.xp.before_write(tensor)
 
 
 def after_write(tensor: DTensor) -> None:
     """Call after changing a tensor's shards in place."""
-    if tensor._storage is not None:
-        tensor._storage.after_write()
+    if (storage := tensor._storage) is not None:
+        storage.after_write()
+        if storage.members:
+            tensor.spec.xp.after_write(tensor)
 
 
 def writable_layout(layout: Layout) -> Layout:

@@ -11,20 +11,34 @@ if TYPE_CHECKING:
     from hyper_parallel.tensor.dtensor import DTensor
     from hyper_parallel.tensor.planned import Planned
 
+_MOVED = "had to move data between ranks"
+
 
 class Storage:
     """What a tensor shares with its views."""
 
-    __slots__ = ("__weakref__", "family", "is_exposed", "planned", "version")
+    __slots__ = ("__weakref__", "family", "is_exposed", "members", "planned", "version")
 
     def __init__(self, planned: "Planned | None" = None) -> None:
         self.version = 0
         self.is_exposed = False  # whether the user has had a shard, and so can write without any counter noticing
         self.planned = planned  # of the model's tensor whose memory this is
         self.family: _Family | None = None
+        self.members: list[weakref.ref[DTensor]] | None = None  # kept only for a framework that `unlinks_views`
 
     def add(self, tensor: "DTensor") -> None:
         tensor._storage = self
+        if tensor.spec.xp.unlinks_views:
+            members = self.members or []
+            if len(members) % 64 == 63:
+                members = [each for each in members if each() is not None]
+            members.append(weakref.ref(tensor))
+            self.members = members
+
+    def others(self, tensor: "DTensor") -> list["DTensor"]:
+        """The living `members` but `tensor`."""
+        alive = [each() for each in self.members or ()]
+        return [each for each in alive if each is not None and each is not tensor and each._storage is self]
 
     def before_write(self, tensor: "DTensor") -> None:
         """Raise if a write to `tensor` could not reach every alias."""
@@ -40,14 +54,14 @@ class Storage:
 class CopiedStorage(Storage):
     """The storage of a view that had to move data, and so is a copy where one device would have an alias."""
 
-    __slots__ = ("_members", "_op", "_write_back", "is_writing")
+    __slots__ = ("_members", "_origin", "_write_back", "is_writing")
     family: "_Family"
 
-    def __init__(self, base: Storage, op: str, write_back: Callable[[], None] | None) -> None:
+    def __init__(self, base: Storage, op: str, write_back: Callable[[], None] | None, cause: str = _MOVED) -> None:
         super().__init__()
         self.family = base.family = base.family or _Family(base)
         self.family.copies.add(self)
-        self._op, self._write_back, self.is_writing = op, write_back, False
+        self._origin, self._write_back, self.is_writing = f"{op}, which {cause}", write_back, False
         self._members: weakref.WeakValueDictionary[int, DTensor] = weakref.WeakValueDictionary()
 
     def add(self, tensor: "DTensor") -> None:
@@ -57,8 +71,8 @@ class CopiedStorage(Storage):
     def before_write(self, tensor: "DTensor") -> None:
         if self._write_back is None and self.family.origin() is not None:
             raise LayoutError(
-                f"This tensor comes from {self._op}, which had to move data between ranks, so a write to it would "
-                "not reach its base as it does on one device. Write to the base, or copy this tensor first."
+                f"This tensor comes from {self._origin}, so a write to it would not reach its base as it does on one "
+                "device. Write to the base, or copy this tensor first."
             )
 
     def after_write(self) -> None:
@@ -76,8 +90,8 @@ class CopiedStorage(Storage):
         self.family.copies.discard(self)
         self._write_back = None
         stale = StaleShards(
-            f"This tensor comes from {self._op}, which had to move data between ranks, and its base has been "
-            "written since, so its values are stale. Take the view again, or copy it before writing the base."
+            f"This tensor comes from {self._origin}, and its base has been written since, so its values are stale. "
+            "Take the view again, or copy it before writing the base."
         )
         for tensor in list(self._members.values()):
             tensor.shards, tensor._memo = cast(list, stale), None
@@ -106,7 +120,8 @@ class StaleShards:
 def storage_of(tensor: "DTensor") -> Storage:
     storage = tensor._storage
     if storage is None:
-        storage = tensor._storage = Storage(tensor._planned)
+        storage = Storage(tensor._planned)
+        storage.add(tensor)
     return storage
 
 

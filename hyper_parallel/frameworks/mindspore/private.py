@@ -98,6 +98,10 @@ def is_tracked(x: Array) -> bool:
     return bool(x._requires_grad and is_recording())
 
 
+def is_leaf(x: Array) -> bool:
+    return bool(x._is_leaf)
+
+
 def version(x: Array) -> int:
     return int(x._version)
 

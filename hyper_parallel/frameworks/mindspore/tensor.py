@@ -15,6 +15,7 @@ from hyper_parallel.dispatch import assign, at_rest
 from hyper_parallel.frameworks.adapter_table import AdapterTable
 from hyper_parallel.frameworks.identity import Identity, dress, user_classes
 from hyper_parallel.frameworks.mindspore import private
+from hyper_parallel.frameworks.mindspore.autograd import views
 from hyper_parallel.frameworks.mindspore.calls import function_for, same_on_all_ranks
 from hyper_parallel.frameworks.mindspore.primitives import NATIVE_DTYPES, MindSporePrimitives
 from hyper_parallel.layout import Layout
@@ -218,6 +219,8 @@ def parameter_like(old: Parameter, value: DTensor) -> Parameter:
 
 
 class MindSporeFramework(MindSporePrimitives):
+    unlinks_views = True
+
     def __init__(self) -> None:
         super().__init__()
         self.cast_observers: list[CastObserver] = []  # see `Modules.noting_casts`
@@ -229,6 +232,12 @@ class MindSporeFramework(MindSporePrimitives):
         tensor: MindSporeDTensor = _make_subclass(MindSporeDTensor, shell)
         tensor.shards, tensor.spec = shards, spec
         return tensor
+
+    def before_write(self, tensor: DTensor) -> None:
+        views.renew_memory(tensor)
+
+    def after_write(self, tensor: DTensor) -> None:
+        views.refuse_gradients_of_aliases(tensor)
 
     def distributed(self, x: Array, distribute: Callable[[Array], Tensor]) -> Tensor:
         if not isinstance(x, Parameter):

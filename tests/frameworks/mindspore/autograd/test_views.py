@@ -1,0 +1,93 @@
+"""Gradients around a write to memory that has views, which MindSpore on CPU does not follow. PyTorch is the judge."""
+
+import numpy as np
+import pytest
+
+import hyper_parallel as hp
+from tests.support.frameworks import floats, ms, to_numpy, torch
+
+DATA, LINE = floats(4, 3), hp.Layout((2,), ("x",))
+LAYOUTS = LINE("x", None), LINE(None, "x")
+VIEWS = {
+    "rows": lambda h: h[1:3],
+    "columns": lambda h: h[:, 1:],
+    "transposed": lambda h: h.T,
+    "all": lambda h: h[None],
+}
+for_each_view = pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+
+
+def differentiated(function, layout):
+    """The gradient, and the other results."""
+    gradient, others = ms.grad(function, has_aux=True)(hp.distribute_tensor(ms.Tensor(DATA), layout))
+    return [gradient, *others]
+
+
+def assert_like_torch(function):
+    x = torch.tensor(DATA, requires_grad=True)
+    loss, *others = function(x)
+    loss.backward()
+    for layout in LAYOUTS:
+        for ours, theirs in zip(differentiated(function, layout), [x.grad, *others], strict=True):
+            np.testing.assert_allclose(to_numpy(ours), theirs.detach(), rtol=1e-5)
+
+
+@for_each_view
+def test_a_view_that_was_used_before_a_write_gets_its_gradient(view):
+    def function(x):
+        h = x * 2
+        y = view(h) * 3
+        h[1:3] += 1
+        h[0] = h[3] * 5
+        return (y * y).sum() + (h * h).sum(), h
+
+    assert_like_torch(function)
+
+
+@for_each_view
+def test_a_view_that_is_used_after_a_write_has_the_new_values_but_no_gradient(view):
+    def function(x, differentiates_view=False):
+        h = x * 2
+        kept = view(h)
+        h[:2] = x[2:] * 5
+        return (kept if differentiates_view else h).square().sum(), kept
+
+    assert_like_torch(function)
+    for layout in LAYOUTS:
+        with pytest.raises(hp.LayoutError, match=r"used after the write at .*test_views\.py"):
+            differentiated(lambda x: function(x, True), layout)
+
+
+def test_nor_has_a_base_after_a_write_to_its_view():
+    def function(x):
+        h = x * 2
+        h[None].copy_(x[None] * 7)
+        return h.square().sum(), h
+
+    with pytest.raises(hp.LayoutError, match="used after the write"):
+        differentiated(function, LAYOUTS[0])
+
+
+def test_a_second_write_leaves_no_view_with_old_values():
+    def function(x, view):
+        h = x * 2
+        kept = view(h)
+        h[:2] = x[2:] * 5
+        h[1:] = x[1:] * 7
+        return h.square().sum(), kept * 1
+
+    assert_like_torch(lambda x: function(x, VIEWS["all"]))
+    with pytest.raises(hp.LayoutError, match=r"copied at the differentiated write.*stale"):
+        differentiated(lambda x: function(x, VIEWS["columns"]), LAYOUTS[0])
+
+
+def test_a_view_of_a_buffer_is_known_however_many_came_and_went():
+    def function(x):
+        buffer = hp.distribute_tensor(ms.Tensor(DATA), LAYOUTS[0])
+        kept = buffer[None]
+        assert all(buffer.T.shape == (3, 4) for _ in range(70))
+        buffer[0] = x[0] * 2
+        return kept.sum(), x
+
+    with pytest.raises(hp.LayoutError, match="used after the write"):
+        differentiated(function, LAYOUTS[0])
