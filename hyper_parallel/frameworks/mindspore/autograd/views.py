@@ -47,6 +47,8 @@ def refuse_gradients_of_aliases(tensor: DTensor) -> None:
         old = other.shards
         if other._planned is not None or isinstance(other, Parameter):
             continue  # a model's own tensors keep their shards
+        if not any(map(private.is_tracked, old)):
+            continue  # it comes from stop_gradient, and stays a constant
         other.shards = xp.autograd_node(lambda shards: shards[: len(shards) // 2], refuse, [*old, *tensor.shards])
         other._memo = None
         if not all(map(xp.shares_memory, old, other.shards)):

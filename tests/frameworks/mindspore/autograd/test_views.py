@@ -58,7 +58,17 @@ def test_a_view_that_is_used_after_a_write_has_the_new_values_but_no_gradient(vi
             differentiated(lambda x: function(x, True), layout)
 
 
-def test_nor_has_a_base_after_a_write_to_its_view():
+def test_a_constant_with_the_same_memory_may_be_used_after_a_write():
+    def function(x):
+        h = x * 2
+        constant = h.detach() if isinstance(x, torch.Tensor) else ms.ops.stop_gradient(h)
+        h.copy_(x * 5)
+        return (constant * h).sum(), h
+
+    assert_like_torch(function)
+
+
+def test_a_base_has_no_gradient_after_a_write_to_its_view():
     def function(x):
         h = x * 2
         h[None].copy_(x[None] * 7)
