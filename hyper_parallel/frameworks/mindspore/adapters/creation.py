@@ -9,7 +9,7 @@ from mindspore import Tensor, ops
 
 from hyper_parallel.base import dtype_named
 from hyper_parallel.frameworks.adapter_table import Adapter, Result
-from hyper_parallel.frameworks.mindspore import hollow
+from hyper_parallel.frameworks.mindspore import hollow, host, private
 from hyper_parallel.frameworks.mindspore.calls import Function
 from hyper_parallel.frameworks.mindspore.primitives import NATIVE_DTYPES
 from hyper_parallel.frameworks.mindspore.tensor import ADAPTERS, FRAMEWORK
@@ -18,6 +18,7 @@ from hyper_parallel.ops.creation.splitmix import Distribution
 from hyper_parallel.ops.elementwise import pointwise
 from hyper_parallel.ops.rules import Ints
 from hyper_parallel.ops.shaping import views
+from hyper_parallel.tensor import DTensor
 
 NativeType: TypeAlias = ms.Type | int | None
 """An element type as primitives give it: the type, or its number."""
@@ -32,9 +33,20 @@ _NUMBERED = {
     52: "complex128",
 }
 
+
+def _overwrite(x: Tensor, value: Tensor | float) -> Result:
+    """On CPU a constant is written behind autograd's back, which must still refuse the old values if it saved them."""
+    result = copies.fill_with(x, value)
+    for shard in (x.shards if isinstance(x, DTensor) else [x]) if private.is_recording() else ():
+        is_written = shard.size and FRAMEWORK.has_values(shard) and host.on_host(shard) and host.fills_storage(shard)
+        if is_written and not private.is_tracked(shard):
+            shard.copy_(shard)
+    return result
+
+
 ADAPTERS.local(copies.copy_)(FRAMEWORK.assign)
-ADAPTERS.forward(copies.fill_with, "x, src, non_blocking=False -> x, src", "InplaceCopy")
-ADAPTERS.forward(copies.fill_with, "x, value=0", "InplaceFillScalar", "InplaceFillTensor", "InplaceZero")
+ADAPTERS.forward(_overwrite, "x, src, non_blocking=False -> x, src", "InplaceCopy")
+ADAPTERS.forward(_overwrite, "x, value=0", "InplaceFillScalar", "InplaceFillTensor", "InplaceZero")
 ADAPTERS.forward(copies.full_like, "input, fill_value, dtype=None", "FullLike")
 
 

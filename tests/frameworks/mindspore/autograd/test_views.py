@@ -101,3 +101,17 @@ def test_a_view_of_a_buffer_is_known_however_many_came_and_went():
 
     with pytest.raises(hp.LayoutError, match="used after the write"):
         differentiated(function, LAYOUTS[0])
+
+
+@pytest.mark.parametrize("write", [lambda h: h.fill_(2.0), lambda h: h.copy_(ms.Tensor(DATA))], ids=["fill", "copy"])
+def test_a_constant_that_a_gradient_needs_must_not_be_overwritten(write):
+    def function(x, combine):
+        constant = ms.ops.stop_gradient(x * 0) + 1
+        y = combine(x, constant)
+        write(constant)
+        return y.sum(), constant
+
+    gradient, _ = differentiated(lambda x: function(x, ms.mint.add), LAYOUTS[0])
+    np.testing.assert_array_equal(to_numpy(gradient), np.ones_like(DATA))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        differentiated(lambda x: function(x, ms.mint.mul), LAYOUTS[0])
