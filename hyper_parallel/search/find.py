@@ -180,7 +180,8 @@ class Search:
             if peak_of(self.smallest) > limit:
                 raise too_little(self.smallest, limit)
             return self.smallest
-        fitting += self._data_parallel(limit, min(max(seconds_of(found), each.seconds) for found, each in fitting))
+        if not any(each.is_data_parallel for _, each in fitting):
+            fitting += self._data_parallel(limit, min(max(seconds_of(found), each.seconds) for found, each in fitting))
         fitting += self._daring(limit, min(candidate.seconds for _, candidate in fitting))
         found, candidate = min(fitting, key=lambda each: seconds_of(each[0]) * self._handicap(each[0].pipeline))
         room = limit - peak_of(found)

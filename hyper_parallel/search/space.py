@@ -33,6 +33,10 @@ class Candidate(NamedTuple):
         return sum(each.table.size * len(each.table.columns) for each in self.made)
 
     @property
+    def is_data_parallel(self) -> bool:
+        return self.setting.pipeline is None and not np.isin(self.picks, _beyond_inputs(self.made)).any()
+
+    @property
     def choices(self) -> np.ndarray:
         """[node, axis]: the number of its strategy."""
         return np.array([each.choices[:, row - each.table.start] for each, row in zip(self.made, self.picks)])
@@ -157,8 +161,7 @@ class Space:
 
     def _cuts(self, made: Sequence[NodeTable]) -> Iterator[list[np.ndarray]]:
         if self._splits_only_inputs:
-            others = (each for each in made if each.node.op.role is not Role.INPUT)
-            yield [np.concatenate([each.table.start + np.flatnonzero(each.is_named) for each in others])]
+            yield [_beyond_inputs(made)]
         for candidate in self._excluded:
             rows = []
             for each, old, pick in zip(made, candidate.made, candidate.picks):
@@ -169,6 +172,12 @@ class Space:
                     is_same &= each.costs.resting == old.costs.resting[place]
                     rows.append(each.table.start + np.flatnonzero(is_same))
             yield rows
+
+
+def _beyond_inputs(made: Sequence[NodeTable]) -> np.ndarray:
+    """The rows that split a parameter or move an output."""
+    others = (each for each in made if each.node.op.role is not Role.INPUT)
+    return np.concatenate([each.table.start + np.flatnonzero(each.is_named) for each in others])
 
 
 def _rank(candidate: Candidate, limit: float | None, factor: float = 1) -> tuple[bool, float]:

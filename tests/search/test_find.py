@@ -132,7 +132,7 @@ def test_the_tables_know_which_pins_move_and_hold_plain_data_parallelism():
     search = find.Search(find.Subject(*mlp(400)), hp.DeviceMesh((2, 2), ("x", "y")), SLOW, 1)
     space = search._space(None)
     plain = space.data_parallel(math.inf, math.inf)
-    assert search.written(plain).plan == {":input": {"input": ("x+y", None)}}
+    assert plain.is_data_parallel and search.written(plain).plan == {":input": {"input": ("x+y", None)}}
     for each in (each for each in plain.made if each.node.op.role is Role.PIN):
         rows = (space.tables.strategies(each, row).values() for row in range(each.table.start, each.table.rows.stop))
         assert each.is_named.tolist() == [any(len(set(one.layouts)) > 1 for one in row) for row in rows]
