@@ -29,6 +29,7 @@ _CALLS_TO_TRY = 300  # a step of few calls is cheap to dry-run, so more of its p
 _CELLS_TO_TRY = 300_000  # unless their tables are so large that each is dear to find
 _MOST_TRIALS = 8
 _SECOND_TRIES = 2  # for a larger step, whose first plan is much slower than its estimate
+_MANY_CALLS, _CLEAR_GAIN = 1000, 0.95  # a step whose dry run takes seconds gets one more only for such an estimate
 _FEW_ENTRIES = 4
 _UNSCHEDULED = 1.5
 _CLOSE = 1.25  # a plan whose estimate is so much slower than the best may still be quicker
@@ -95,8 +96,8 @@ class Search:
         self._pipelines = [None, *self._axes] if pipelines is None else pipelines
         self._spaces: dict[str | None, Space | None] = {}
         self._tried: dict[str, FoundPlan] = {}
-        calls = len(subject.graph.recording.calls) * micro_batches
-        self._trials = min(max(_CALLS_TO_TRY // calls, 1), _MOST_TRIALS)
+        self._calls = len(subject.graph.recording.calls) * micro_batches
+        self._trials = min(max(_CALLS_TO_TRY // self._calls, 1), _MOST_TRIALS)
         self._error = 0.0  # the bytes by which the last estimate was short of the true peak
 
     def _space(self, pipeline: str | None) -> Space | None:
@@ -222,7 +223,8 @@ class Search:
     def _data_parallel(self, limit: float, seconds: float) -> Iterator[tuple[FoundPlan, Candidate]]:
         """The plan that people try first, if its estimate leaves it a chance against so many `seconds`."""
         space = self._space(None) if None in self._pipelines else None
-        candidate = None if space is None else space.data_parallel(limit - self._error, seconds)
+        cutoff = seconds * (_CLEAR_GAIN if self._calls > _MANY_CALLS else 1)
+        candidate = None if space is None else space.data_parallel(limit - self._error, cutoff)
         if candidate is not None and peak_of(found := self.tried(candidate)) <= limit:
             yield found, candidate
 
