@@ -6,10 +6,9 @@ COVERAGE := COVERAGE_RCFILE=$(CURDIR)/ci/coveragerc $(BIN)/python -m coverage
 
 # The ends of the supported range. To use environments that you have, set TORCH_VENVS="path/to/one path/to/other".
 TORCH_VENVS ?= .venv-torch-2.11 .venv-torch-2.14
-TORCH_TESTS := tests/frameworks/torch tests/ops/test_matmul.py tests/ops/elementwise/test_lists.py \
-	tests/ops/creation/test_random.py tests/ops/networks/test_losses.py tests/ops/networks/test_normalization.py \
-	tests/training/test_*_optimizers.py tests/training/fully_shard tests/training/plans/test_materialize.py \
-	tests/transport/test_torch_distributed.py
+TORCH_TESTS := tests/frameworks/torch tests/frameworks/test_*.py tests/capture tests/hf tests/training tests/ops \
+	tests/tensor tests/dispatch tests/search tests/tools tests/cli/test_plan*.py tests/test_release.py \
+	tests/transport/test_torch_distributed.py tests/test_device_suite.py
 
 .PHONY: demo test test-versions lint conformance bench docs clean
 
@@ -57,9 +56,10 @@ $(VENV)/.dev: pyproject.toml ci/constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c ci/constraints.txt -e ".[demo,hf,dev]"
 	touch $@
 
+.venv-torch-2.11: OLDEST := transformers==5.17.0 accelerate==1.16.0 peft==0.22.0
 .venv-torch-%:
 	$(PYTHON) -m venv $@
-	$@/bin/python -m pip install -q "torch==$*.*" -e ".[hf,dev]" || { rm -rf $@; exit 1; }
+	$@/bin/python -m pip install -q "torch==$*.*" $(OLDEST) -e ".[hf,mpi,dev]" || { rm -rf $@; exit 1; }
 
 clean:
 	rm -rf $(VENV) .venv-torch-* .coverage* .mypy_cache .ruff_cache .pytest_cache .import_linter_cache *.egg-info

@@ -4,7 +4,9 @@ A test file lists its samples as SAMPLES and ends with ``test_matches_one_device
 """
 
 import math
+import re
 import zlib
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -49,6 +51,9 @@ def verified(samples):
         report = hp.verify(sample.calls[framework], *args, limit=limit, seed=seed, **sample.options)
         assert report.cases > 0
         assert not report.fallbacks
-        assert bool(report.gradients_skipped) == (framework in sample.no_derivative), report.gradients_skipped
+        skipped = report.gradients_skipped
+        if bool(skipped) != (framework in sample.no_derivative):  # older releases have fewer derivatives
+            assert framework == "torch" and version("torch") < "2.13", skipped
+            assert re.search("derivative for .* not implemented", str(skipped)), skipped
 
     return test

@@ -5,6 +5,7 @@ import functools
 import sys
 import tempfile
 import threading
+import traceback
 import warnings
 
 import numpy as np
@@ -367,8 +368,9 @@ def test_recomputation_raises_only_for_own_batches(is_reentrant):
         checkpoint(model, torch.from_numpy(x).requires_grad_(), use_reentrant=is_reentrant).sum().backward()
 
     run(floats(4, 3))
-    with refused():
+    with refused() as caught:
         run(own(4, 3))
+    traceback.clear_frames(caught.tb)  # in PyTorch 2.11 a checkpoint's hooks stay on for as long as its frame lives
 
 
 @MPI.test

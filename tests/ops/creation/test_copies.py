@@ -137,5 +137,7 @@ def test_bad_shapes_raise_as_on_one_device():
     y = Tensors("numpy").distribute(integers(5), LINE("x"))
     with pytest.raises(TypeError, match="same_kind"):
         np.copyto(y, floats(5))
-    with pytest.raises(ValueError), pytest.warns(hp.FallbackWarning):
+    with pytest.raises((ValueError, TypeError)) as on_one_device:  # the second in NumPy 2
+        integers(5).fill([1, 2])
+    with pytest.raises(on_one_device.type), pytest.warns(hp.FallbackWarning):
         y.fill([1, 2])
