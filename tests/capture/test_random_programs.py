@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 import hyper_parallel as hp
+from hyper_parallel.layout import current_rank
 from hyper_parallel.tools.layout_cases import laid_out
-from tests.dispatch.test_random_programs import REFUSALS, Author, functions
+from tests.dispatch.test_random_programs import REFUSALS, Author, functions, has_gradients
 from tests.support.compiling import compare, rewriting, without_code_generation
 from tests.support.frameworks import ms, ops
 from tests.support.processes import Ranks
@@ -45,6 +46,9 @@ def check_seed(seed, small_bytes=None, backend="eager"):
     layouts = [layout for _, layout in drawn.inputs.values()]
     others = [author.layout(x.shape) for x, _ in drawn.inputs.values()]
 
+    # Autograd refuses an overwritten operand only on the ranks that hold what was written, and the others would wait.
+    differentiates = current_rank() is None or has_gradients(drawn)
+
     def program(compile_):
         names, rng = functions("torch") | {"__name__": __name__}, np.random.default_rng(seed)
         exec(source, names)
@@ -54,7 +58,7 @@ def check_seed(seed, small_bytes=None, backend="eager"):
             leaves = [torch.tensor(rng.integers(-3, 4, x.shape) * 1.0).float() for x, _ in drawn.inputs.values()]
             pairs = zip([x.requires_grad_() for x in leaves], placed)
             inputs = [laid_out(x, layout) if layout else x.clone() for x, layout in pairs]
-            yield from attempt(functools.partial(step, *inputs, scale), mode, inputs, leaves)
+            yield from attempt(functools.partial(step, *inputs, scale), mode, inputs, leaves if differentiates else [])
 
     try:
         with rewriting(small_bytes):
@@ -71,7 +75,7 @@ def attempt(step, mode, inputs, leaves):
             results = step()
         yield results, inputs
         wholes = [x.exp().full_tensor() if isinstance(x, hp.DTensor) else x for x in results]
-        if any(x.requires_grad for x in wholes):
+        if leaves and any(x.requires_grad for x in wholes):
             yield torch.autograd.grad(sum(x.float().sum() for x in wholes), leaves, allow_unused=True)
         with torch.no_grad():
             for x in results:
