@@ -137,7 +137,7 @@ class Registers:
         if storage is not None and storage not in self._storages:
             self._storages[storage] = self.glue(Storage)
         self.glue(_boxed, *self._parts(shell, {}), result=register.value)
-        register.is_boxed = True
+        register.is_boxed, register.settled = True, []  # from here on, any call-out may have it remember another sum
         self._unboxed.append(register)
 
     def _parts(self, shell: Shell, storages: dict[Storage, Build]) -> tuple[Template, ...]:

@@ -325,6 +325,22 @@ def test_functions_written_in_python_are_replayed_with_no_dispatch_beside_plain_
         program.step(torch.tensor([0, 5, 1]))
 
 
+def test_a_sum_that_a_call_out_has_renewed_is_not_taken_for_the_older_one():
+    def step(x):
+        total = x.sum(0)
+        before = total.sin()
+        total.data.mul_(2)
+        total.add_(x.sum(0))
+        return before, total.cos(), total.exp()
+
+    def program(compile_):
+        compiled = compile_(step)
+        for _ in range(3):
+            yield compiled(spread(5, 4))
+
+    assert compare(program).replayed == 2
+
+
 def test_attention_round_a_ring(check):
     def program(compile_):
         step = compile_(lambda x: functional.scaled_dot_product_attention(x * 2, x, x.sin(), is_causal=True).exp())
