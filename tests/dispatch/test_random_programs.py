@@ -35,8 +35,9 @@ def functions(framework):
         return x.clone() if framework == "torch" else x.copy()
 
     def move(x, layout):
+        """A moved tensor is a new one in row-major order, which PyTorch's `clone` alone would not give."""
         moved = x.redistribute(layout) if isinstance(x, hp.DTensor) else x
-        return copy(x) if moved is x else moved
+        return moved if moved is not x else copy(x.contiguous() if framework == "torch" else x)
 
     common = {"hp": hp, "move": move, "copy": copy}
     if framework == "numpy":
