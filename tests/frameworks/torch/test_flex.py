@@ -151,6 +151,7 @@ def test_captured_tensors_are_found_wherever_code_can_reach_them():
 
 def test_a_compiled_call_compiles_the_kernel_and_reads_a_distributed_global_anew(monkeypatch):
     monkeypatch.setattr(flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", False)
+    torch.compiler.reset()  # earlier tests may have used up the compilations that a function is allowed
     graphs, whole = [], torch.randn(1, 2, 3, 8)
     compiled = torch.compile(flex_attention, backend=lambda graph, _: graphs.append(graph.code) or graph)
     x = hp.distribute_tensor(whole, ON(None, "tp", None, None))
