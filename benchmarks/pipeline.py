@@ -63,14 +63,12 @@ def measure() -> Iterator[Result]:
     expected, theirs = one_rank(whole, x, y), peer(whole, x, y)
     check_agreement(contestants, expected)
     check_agreement({"torch": lambda: world().bcast(theirs())}, expected)
-    timings = race({"one rank": lambda: world().rank or one_rank(whole, x, y), **plain}, 7, 1, warm_up=0)
+    others = {"one rank": lambda: world().rank or one_rank(whole, x, y), "torch": theirs}
+    timings = race({**others, **contestants}, 30, 1, warm_up=0)  # they differ by less than two rounds of one do
     detail = medians(timings, "s")
     for name in plain:
         ratios = timings["one rank"] / timings[name]
         yield Result.of(f"a pipeline's speed, {name}, to one rank's", ratios, 1.55, at_least=True, detail=detail)
-    # These differ by a few percent, which is less than two rounds of the same contestant do.
-    close = {"torch": theirs, **{name: call for name, call in contestants.items() if "gloo" in name}}
-    timings = race(close, 33, 1, warm_up=0)
-    usual, detail = timings["1F1B on gloo"], medians(timings, "s")
-    yield Result.of("its time on gloo, to torch.distributed.pipelining's", usual / timings["torch"], 1, detail=detail)
+    usual = timings["1F1B on gloo"]
+    yield Result.of("its time on gloo, to torch.distributed.pipelining's", usual / timings["torch"], 1)
     yield Result.of("the time of zero bubble, to 1F1B's", timings["zero bubble on gloo"] / usual, 1)
